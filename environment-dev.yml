@@ -1,0 +1,18 @@
+# The linters, and the Python libraries that the tests hold Ballast to. Ballast itself uses none of it.
+name: ballast-dev
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch=2.10.0=cpu_mkl*
+  - transformers=5.17
+  - peft=0.18
+  - h5py=3.16
+  - jinja2=3.1
+  - pytest=9.1
+  - clang-tools=22.1.0
+  - clang-22=22.1.0  # clang-tidy finds stddef.h here
+  - ruff=0.16
+  - mypy=1.20
+  - shellcheck=0.11
