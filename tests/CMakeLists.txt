@@ -1,0 +1,27 @@
+find_package(GTest REQUIRED)
+
+ballast_library(test_support support)
+target_link_libraries(ballast_test_support PUBLIC ballast_io GTest::gmock GTest::gtest)
+# Optimising assertions takes longer than running them.
+target_compile_options(ballast_test_support PUBLIC -O0)
+
+# One program for each library: a process for each case would spend its time loading shared libraries.
+function(ballast_tests library)
+  ballast_sources(sources ${ARGN})
+  add_executable(${library}_tests ${sources})
+  ballast_defaults(${library}_tests)
+  target_link_libraries(${library}_tests PRIVATE ballast_${library} ballast_test_support GTest::gtest_main)
+  add_test(NAME ${library} COMMAND ${library}_tests --gtest_brief=1)
+endfunction()
+
+ballast_tests(io io io/*)
+
+# Small programs through which the Python tests compare one part of Ballast with its Python original.
+ballast_sources(probes probes)
+foreach(source IN LISTS probes)
+  cmake_path(GET source STEM probe)
+  add_executable(${probe} ${source})
+  ballast_defaults(${probe})
+  target_link_libraries(${probe} PRIVATE ballast_io)
+  target_compile_options(${probe} PRIVATE -O0)
+endforeach()
