@@ -17,5 +17,5 @@ def sample(name):
     """A real template, tokenizer or data set. They belong to other projects, so they are kept outside this one."""
     path = Path(os.environ.get("BALLAST_SAMPLES", ROOT.parent / "shared" / "samples")) / name
     if not path.exists():
-        pytest.skip(f"no sample {name}: set BALLAST_SAMPLES")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no sample {name}: set BALLAST_SAMPLES")
     return path

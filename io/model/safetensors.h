@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "io/files.h"
+#include "io/model/number_type.h"
+
+namespace ballast {
+
+using Shape = std::vector<int64_t>;
+
+int64_t element_count(const Shape& shape);
+std::string format_shape(const Shape& shape);  // "[576, 1536]"
+
+// The tensors of a model or an adapter, in one file or several. Opening reads and checks only the headers, and no
+// file is mapped, so memory doesn't grow with what is read. Thread-safe.
+class WeightFiles {
+ public:
+  static WeightFiles of_model(const fs::path& folder);  // model.safetensors, or the files that its index lists
+  static WeightFiles of_file(const fs::path& path);
+
+  std::vector<std::string> names() const;
+  bool contains(const std::string& name) const;
+  // These throw InputError for a tensor that is missing. All but `shape` also refuse one that isn't fp32, bf16 or fp16.
+  const Shape& shape(const std::string& name) const;
+  NumberType type(const std::string& name) const;
+  // Fills `into` with the row-major elements from `first` on, as `as`. Reads only those, at most 4 MiB at a time.
+  void read(const std::string& name, int64_t first, std::span<std::byte> into, NumberType as) const;
+
+  // Changes with the names, shapes, types and sampled contents, but not with the files' place, times or division.
+  // Reads a few KiB of each tensor.
+  std::string fingerprint() const;
+
+ private:
+  struct Entry {
+    Shape shape;
+    std::string type;  // as the header spells it
+    size_t file;
+    int64_t offset;
+  };
+
+  fs::path origin_;
+  std::vector<File> files_;
+  std::map<std::string, Entry> entries_;
+};
+
+// A tensor to write, whose elements are asked for in bounded pieces, in order.
+struct TensorSource {
+  std::string name;
+  Shape shape;
+  NumberType type;
+  std::function<void(int64_t first, std::span<float> into)> read;
+};
+
+void write_safetensors(const fs::path& path, std::span<const TensorSource> tensors);
+
+// Writes model.safetensors; or, past `max_file_bytes`, numbered files and their index, as transformers does.
+void write_model_weights(const fs::path& folder, std::span<const TensorSource> tensors,
+                         int64_t max_file_bytes = 5'000'000'000);
+
+}  // namespace ballast
