@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/model/safetensors.h"
+
+namespace ballast::checkpoint {
+
+enum class ElementType { f32, u8 };
+
+// One flat array of a tensor's state: its master weights ("weight"), or a part of the optimizer's ("exp_avg").
+struct Array {
+  std::string tensor;
+  std::string field;
+  ElementType type = ElementType::f32;
+  int64_t elements = 0;  // on all ranks together; not always the tensor's own count
+};
+
+inline const std::string weight_field = "weight";
+
+// A trainable tensor, under the name that it has in a Hugging Face model's or a PEFT adapter's safetensors file.
+struct TensorInfo {
+  std::string name;
+  Shape shape;
+};
+
+// What PEFT's adapter_config.json needs.
+struct AdapterInfo {
+  int64_t rank = 0;
+  double alpha = 0;
+  double dropout = 0;
+  bool rank_stabilized = false;
+  std::vector<std::string> target_modules;
+};
+
+// What a run is. It is the same in all its checkpoints.
+struct RunInfo {
+  std::string id;          // random, drawn when the run first starts
+  std::string base_model;  // a name on the hub, or an absolute path
+  std::string base_revision;
+  std::string base_fingerprint;  // WeightFiles::fingerprint
+  NumberType base_type = NumberType::fp32;
+  std::string base_quantization;  // "", "nf4" or "int8"
+  std::string data_fingerprint;
+  int64_t global_batch_size = 0;
+  std::map<std::string, std::string> settings;  // result_settings
+  std::optional<AdapterInfo> adapter;
+  std::vector<TensorInfo> tensors;
+};
+
+// Where the run stood. The position in the data and the learning rate follow from the step.
+struct RunPosition {
+  int64_t step = 0;
+  int64_t total_steps = 0;
+  double loss_scale = 1;
+  int64_t steps_since_overflow = 0;
+  std::optional<double> eval_loss;  // if it was measured at this step
+};
+
+struct Manifest {
+  RunInfo run;
+  RunPosition position;
+  bool requested = true;  // false for an automatic recovery save
+};
+
+}  // namespace ballast::checkpoint

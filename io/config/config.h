@@ -1,0 +1,150 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/files.h"
+
+namespace ballast {
+
+// A setting that is empty is left to the plan.
+template <typename T>
+using Auto = std::optional<T>;
+
+struct DatasetConfig {
+  enum class Type { pretokenized, chat_template };
+
+  fs::path path;
+  Type type = Type::pretokenized;
+};
+
+struct DataConfig {
+  std::vector<DatasetConfig> datasets;
+  int64_t sequence_len = 512;
+  bool sample_packing = false;
+  bool shuffle = true;
+  double val_set_size = 0;  // below 1, a share of the samples; else their number
+  bool train_on_inputs = false;
+};
+
+enum class Quantization { none, nf4, int8 };
+
+struct LoraConfig {
+  int64_t rank = 0;
+  double alpha = 0;
+  double dropout = 0;
+  bool rank_stabilized = false;             // peft_use_rslora
+  bool target_linear = false;               // every projection in the blocks
+  std::vector<std::string> target_modules;  // ends of module names, as PEFT matches them
+  std::string start_from;                   // lora_model_dir: a folder or a name on the hub
+};
+
+struct OptimizerConfig {
+  enum class Kind { adamw, adamw_8bit, adafactor };
+  enum class Schedule { constant, constant_with_warmup, linear, cosine };
+
+  Kind kind = Kind::adamw;
+  std::optional<double> learning_rate;  // only `train` needs it
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0;
+  double max_grad_norm = 1;  // 0 doesn't clip
+  Schedule schedule = Schedule::cosine;
+  double cosine_min_lr_ratio = 0;
+  std::optional<int64_t> warmup_steps;
+  std::optional<double> warmup_ratio;
+};
+
+// How often something is done. At most one member is set.
+struct Interval {
+  std::optional<double> steps;  // below 1, a share of all the steps
+  std::optional<int64_t> per_epoch;
+  bool never = false;
+};
+
+struct LoopConfig {
+  double num_epochs = 1;
+  std::optional<int64_t> max_steps;  // in place of num_epochs
+  std::optional<int64_t> global_batch_size;
+  int64_t gradient_accumulation_steps = 1;
+  Interval logging;
+  Interval evaluation;
+  Interval saving;
+  int64_t save_total_limit = 4;
+};
+
+enum class DeviceKind { cpu, cuda, simulated };
+enum class Precision { fp32, bf16, fp16 };
+enum class Sharding { full, node, replicate_frozen };
+
+// The settings that affect only memory and speed. `--retune` resets them.
+struct TuningConfig {
+  Auto<int64_t> micro_batch_size;
+  Auto<int64_t> wave_size;  // micro-batches that share one gather of the weights
+  Auto<Sharding> sharding;
+  Auto<bool> gradient_checkpointing;
+  Auto<bool> keep_gathered;  // gathered weights stay until the step ends
+  Auto<bool> offload_parameters;
+  Auto<bool> offload_optimizer;
+  Auto<bool> offload_activations;
+  Auto<int64_t> mlp_tile_tokens;
+  std::vector<double> batch_shares;  // one for each rank; empty is auto
+  std::vector<double> state_shares;
+};
+
+struct NodeGroup {
+  int64_t count = 1;
+  int64_t gpus = 1;
+  std::string gpu;
+  int64_t host_memory = 0;  // bytes
+};
+
+struct HardwareConfig {
+  Auto<DeviceKind> device;
+  std::vector<int64_t> device_memory;                     // bytes: none (auto), one for all, or one for each rank
+  std::vector<std::string> simulated_gpu = {"a100-80gb"};  // one for all, or one for each rank
+  std::vector<NodeGroup> nodes;                           // cluster.nodes
+};
+
+struct Config {
+  fs::path file;  // where it was read from
+  std::string base_model;
+  std::string revision_of_model;
+  fs::path output_dir = "model-out";
+  int64_t seed = 42;
+  bool deterministic = false;
+  Auto<Precision> precision;  // from `bf16` and `fp16`
+  Quantization quantization = Quantization::none;
+  std::optional<LoraConfig> lora;  // empty for a full fine-tune
+  DataConfig data;
+  OptimizerConfig optimizer;
+  LoopConfig loop;
+  TuningConfig tuning;
+  HardwareConfig hardware;
+};
+
+// What a command needs of a config: `plan` does without data and a learning rate, and `prepare` without the latter.
+enum class ConfigUse { plan, prepare, train };
+
+struct ConfigSource {
+  fs::path file;
+  std::vector<std::string> overrides;  // each "dotted.key=YAML value"
+  bool retune = false;
+};
+
+// Reads BALLAST_DEFAULTS, then the file, then the overrides. Throws one InputError that lists all the problems.
+// Input paths that exist are made absolute.
+Config load_config(const ConfigSource& source, ConfigUse use);
+
+// Every setting in force, as YAML that load_config reads back to the same values.
+std::string to_yaml(const Config& config);
+
+// The settings that affect what is learnt, by key, as text. A resumed run must have the same ones. Left out: the length
+// of the run, the global batch, and the places of the model and the data, all of which the trainer checks itself.
+std::map<std::string, std::string> result_settings(const Config& config);
+
+}  // namespace ballast

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "io/config/config.h"
+
+namespace ballast {
+
+constexpr int32_t untrained_label = -100;
+
+// A view into the mapped cache, valid while its PreparedData lives. The labels are unshifted, as in transformers.
+struct Sample {
+  std::span<const int32_t> ids;
+  std::span<const int32_t> labels;
+};
+
+// At most sequence_len tokens: one sample, or several if packed.
+using Row = std::vector<Sample>;
+
+// Cheap to copy, and thread-safe.
+class Split {
+ public:
+  int64_t sample_count() const;
+  Sample sample(int64_t index) const;  // in file order
+  int64_t row_count() const;
+  Row row(int64_t index) const;
+  int64_t token_count() const;
+};
+
+struct PreparedData {
+  Split train;
+  Split validation;         // may have no rows
+  std::string fingerprint;  // of the tokens, labels and rows themselves, wherever the files are
+  std::string report;       // a few lines for the user: samples kept, dropped and why, tokens trained, how full rows are
+};
+
+// Tokenises, labels, splits and packs the config's data, or maps the cached result of doing so. Several processes may
+// call it at once. Every kept sample has a trained label after its first token, and ids below `vocab_size`.
+PreparedData prepare_data(const Config& config, const fs::path& model_folder, int64_t vocab_size);
+
+// Whether prepare_data reads the model's tokenizer.
+bool needs_tokenizer(const DataConfig& data);
+
+}  // namespace ballast
