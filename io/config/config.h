@@ -16,10 +16,20 @@ using Auto = std::optional<T>;
 
 struct DatasetConfig {
   enum class Type { pretokenized, chat_template };
+  // Which end-of-turn tokens are trained: those of the trained turns, all, only the last one, or none.
+  enum class TrainOnEos { turn, all, last, none };
 
   fs::path path;
   Type type = Type::pretokenized;
+  std::string field_messages = "messages";
+  std::string field_tools = "tools";
+  std::string message_field_role = "role";
+  std::string message_field_content = "content";
+  std::vector<std::string> roles_to_train = {"assistant"};
+  TrainOnEos train_on_eos = TrainOnEos::turn;
 };
+
+using TrainOnEos = DatasetConfig::TrainOnEos;
 
 struct DataConfig {
   std::vector<DatasetConfig> datasets;
@@ -28,6 +38,10 @@ struct DataConfig {
   bool shuffle = true;
   double val_set_size = 0;  // below 1, a share of the samples; else their number
   bool train_on_inputs = false;
+  std::optional<bool> eval_sample_packing;  // empty follows sample_packing
+  std::string chat_template_jinja;          // the template's text; empty is the model's own
+  fs::path prepared_path;                   // empty is the default cache
+  std::optional<int64_t> processes;         // empty is every core
 };
 
 enum class Quantization { none, nf4, int8 };
@@ -105,9 +119,9 @@ struct NodeGroup {
 
 struct HardwareConfig {
   Auto<DeviceKind> device;
-  std::vector<int64_t> device_memory;                     // bytes: none (auto), one for all, or one for each rank
+  std::vector<int64_t> device_memory;                      // bytes: none (auto), one for all, or one for each rank
   std::vector<std::string> simulated_gpu = {"a100-80gb"};  // one for all, or one for each rank
-  std::vector<NodeGroup> nodes;                           // cluster.nodes
+  std::vector<NodeGroup> nodes;                            // cluster.nodes
 };
 
 struct Config {
