@@ -42,7 +42,11 @@ class WeightFiles {
     std::string type;  // as the header spells it
     size_t file;
     int64_t offset;
+    int64_t bytes;
   };
+
+  void add_file(const fs::path& path);
+  const Entry& entry(const std::string& name) const;
 
   fs::path origin_;
   std::vector<File> files_;
@@ -57,6 +61,7 @@ struct TensorSource {
   std::function<void(int64_t first, std::span<float> into)> read;
 };
 
+// The file appears whole and synced, or not at all. Throws Failure for a finite value that overflows fp16.
 void write_safetensors(const fs::path& path, std::span<const TensorSource> tensors);
 
 // Writes model.safetensors; or, past `max_file_bytes`, numbered files and their index, as transformers does.
