@@ -1,0 +1,70 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/files.h"
+#include "io/model/number_type.h"
+
+namespace ballast {
+
+enum class NormKind { rms, layer };
+enum class Activation { swiglu, gelu_tanh };
+
+// One of a block's linear layers.
+struct Projection {
+  std::string module;  // within the block; empty where the family has none
+  int64_t outputs = 0;
+  int64_t inputs = 0;
+  bool bias = false;
+};
+
+template <typename T>
+struct Projections {
+  T query, key, value, output, gate, up, down;
+
+  std::array<T*, 7> all() { return {&query, &key, &value, &output, &gate, &up, &down}; }
+  std::array<const T*, 7> all() const { return {&query, &key, &value, &output, &gate, &up, &down}; }
+};
+
+struct Rotary {
+  std::vector<float> frequencies;  // one for each pair of a head's leading dimensions that turns
+  float scale = 1;                 // of the sines and cosines
+  bool interleaved = false;        // pairs are neighbours, rather than half the dimensions apart
+};
+
+// A model, as a description over the layers that all families share. Module names are those of transformers.
+struct Architecture {
+  int64_t vocab_size = 0;
+  int64_t hidden_size = 0;
+  int64_t layers = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+
+  NormKind norm = NormKind::rms;
+  float norm_epsilon = 0;
+  Activation activation = Activation::swiglu;
+  Rotary rotary;
+  bool parallel_block = false;  // the MLP reads the block's input, rather than attention's output
+  bool tied_embeddings = false;
+  bool head_bias = false;
+  std::optional<int32_t> padding_id;  // looking this row up gives it no gradient, as in torch.nn.Embedding
+  NumberType weight_type = NumberType::fp32;
+
+  std::string embedding_module;
+  std::string blocks_module;
+  std::string attention_norm_module;
+  std::string mlp_norm_module;  // empty where the MLP shares attention's norm
+  std::string final_norm_module;
+  std::string head_module = "lm_head";
+  Projections<Projection> projections;
+};
+
+// Reads config.json. Refuses, by name, a family or a setting whose arithmetic isn't implemented.
+Architecture read_architecture(const fs::path& model_folder, int64_t sequence_len);
+
+}  // namespace ballast

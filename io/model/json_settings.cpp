@@ -1,0 +1,75 @@
+#include "io/model/json_settings.h"
+
+#include <nlohmann/json.hpp>
+
+#include "io/error.h"
+
+namespace ballast {
+
+JsonSettings::JsonSettings(const fs::path& file)
+    : file_(file), object_(std::make_shared<const Json>(read_json_object(file))) {}
+
+JsonSettings::JsonSettings(fs::path file, std::string prefix, std::shared_ptr<const Json> object)
+    : file_(std::move(file)), prefix_(std::move(prefix)), object_(std::move(object)) {}
+
+bool JsonSettings::has(const std::string& key) const { return object_->contains(key) && !object_->at(key).is_null(); }
+
+bool JsonSettings::is_on(const std::string& key) const {
+  if (!has(key)) return false;
+  const Json& found = value(key);
+  return !found.empty() && found != false && found != 0 && found != "";
+}
+
+const Json& JsonSettings::value(const std::string& key) const {
+  if (!has(key)) refuse(key, "is missing. Restore the file from the original");
+  return object_->at(key);
+}
+
+int64_t JsonSettings::integer(const std::string& key) const {
+  if (!value(key).is_number_integer()) refuse(key, "must be a whole number");
+  return value(key).get<int64_t>();
+}
+
+int64_t JsonSettings::size(const std::string& key, std::optional<int64_t> fallback) const {
+  constexpr int64_t limit = int64_t{1} << 24;
+  if (fallback && !has(key)) return *fallback;
+  const int64_t found = integer(key);
+  if (found < 1 || found > limit) refuse(key, fmt::format("must be from 1 to {}", limit));
+  return found;
+}
+
+double JsonSettings::number(const std::string& key, std::optional<double> fallback) const {
+  if (fallback && !has(key)) return *fallback;
+  if (!value(key).is_number()) refuse(key, "must be a number");
+  return value(key).get<double>();
+}
+
+double JsonSettings::positive(const std::string& key, std::optional<double> fallback) const {
+  const double found = number(key, fallback);
+  if (found <= 0) refuse(key, "must be above 0");
+  return found;
+}
+
+bool JsonSettings::flag(const std::string& key, bool fallback) const {
+  if (!has(key)) return fallback;
+  if (!value(key).is_boolean()) refuse(key, "must be true or false");
+  return value(key).get<bool>();
+}
+
+std::string JsonSettings::text(const std::string& key, const std::optional<std::string>& fallback) const {
+  if (fallback && !has(key)) return *fallback;
+  if (!value(key).is_string()) refuse(key, "must be text");
+  return value(key).get<std::string>();
+}
+
+JsonSettings JsonSettings::section(const std::string& key) const {
+  if (has(key) && !value(key).is_object()) refuse(key, "must be an object");
+  return {file_, prefix_ + key + ".", std::make_shared<const Json>(has(key) ? value(key) : Json::object())};
+}
+
+void JsonSettings::refuse(const std::string& key, std::string_view problem) const {
+  const std::string shown = has(key) ? fmt::format(" ({:.80})", object_->at(key).dump(-1, ' ', true)) : "";
+  throw InputError("{}: {}{}{} {}.", text_of(file_), prefix_, key, shown, problem);
+}
+
+}  // namespace ballast

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "io/json.h"
+
+namespace ballast {
+
+// Typed access to a JSON object of settings, such as config.json. A null is unset. A missing key with no fallback, or
+// a value of the wrong type, is an InputError that names the file and the key.
+class JsonSettings {
+ public:
+  explicit JsonSettings(const fs::path& file);
+
+  bool has(const std::string& key) const;
+  // Whether the key holds anything but null, false, zero or an empty value.
+  bool is_on(const std::string& key) const;
+
+  int64_t integer(const std::string& key) const;
+  int64_t size(const std::string& key, std::optional<int64_t> fallback = {}) const;  // from 1 to 2^24
+  double number(const std::string& key, std::optional<double> fallback = {}) const;
+  double positive(const std::string& key, std::optional<double> fallback = {}) const;
+  bool flag(const std::string& key, bool fallback) const;
+  std::string text(const std::string& key, const std::optional<std::string>& fallback = {}) const;
+  JsonSettings section(const std::string& key) const;  // empty if unset
+
+  [[noreturn]] void refuse(const std::string& key, std::string_view problem) const;
+
+ private:
+  JsonSettings(fs::path file, std::string prefix, std::shared_ptr<const Json> object);
+  const Json& value(const std::string& key) const;
+
+  fs::path file_;
+  std::string prefix_;
+  std::shared_ptr<const Json> object_;
+};
+
+}  // namespace ballast

@@ -1,0 +1,104 @@
+#include "io/model/rotary.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "io/error.h"
+
+namespace ballast {
+namespace {
+
+constexpr double full_turn = 2 * std::numbers::pi;
+
+// `kept` is 1 to leave a frequency alone, and 0 to slow it by the whole factor.
+float blend(float frequency, double factor, double kept) {
+  kept = std::clamp(kept, 0.0, 1.0);
+  return static_cast<float>(frequency * (kept + (1 - kept) / factor));
+}
+
+void scale_as_llama3(Rotary& rotary, const JsonSettings& rope, double trained_length) {
+  const double factor = rope.positive("factor");
+  const double low = rope.positive("low_freq_factor");
+  const double high = rope.positive("high_freq_factor");
+  if (high <= low) rope.refuse("high_freq_factor", "must be above low_freq_factor");
+  for (float& frequency : rotary.frequencies) {
+    const double turns = trained_length * frequency / full_turn;
+    frequency = blend(frequency, factor, (turns - low) / (high - low));
+  }
+}
+
+void scale_as_yarn(Rotary& rotary, const JsonSettings& rope, double theta, double trained_length, double max_length) {
+  const double factor = rope.positive("factor", max_length / trained_length);
+  const auto pairs = static_cast<double>(rotary.frequencies.size());
+  const auto pair_that_turns = [&](const std::string& key, double fallback) {
+    const double turns = rope.is_on(key) ? rope.positive(key) : fallback;
+    return pairs * std::log(trained_length / (turns * full_turn)) / std::log(theta);
+  };
+  double low = pair_that_turns("beta_fast", 32);
+  double high = pair_that_turns("beta_slow", 1);
+  if (rope.flag("truncate", true)) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
+  low = std::max(low, 0.0);
+  high = std::min(high, 2 * pairs - 1);
+  if (low == high) high += 0.001;
+  for (size_t pair = 0; pair < rotary.frequencies.size(); ++pair) {
+    const double ramp = (static_cast<double>(pair) - low) / (high - low);
+    rotary.frequencies[pair] = blend(rotary.frequencies[pair], factor, 1 - ramp);
+  }
+
+  const auto magnitude = [&](double weight) { return factor <= 1 ? 1.0 : 0.1 * weight * std::log(factor) + 1; };
+  const double inferred = rope.is_on("mscale") && rope.is_on("mscale_all_dim")
+                              ? magnitude(rope.number("mscale")) / magnitude(rope.number("mscale_all_dim"))
+                              : magnitude(1);
+  rotary.scale = static_cast<float>(rope.positive("attention_factor", inferred));
+}
+
+}  // namespace
+
+Rotary plain_rotary(int64_t dimensions, double theta) {
+  Rotary rotary;
+  // In fp32, as transformers does: at position 100,000 a frequency's last bit is a visible angle.
+  for (int64_t dimension = 0; dimension < dimensions; dimension += 2) {
+    const float exponent = static_cast<float>(dimension) / static_cast<float>(dimensions);
+    rotary.frequencies.push_back(1.0F / std::pow(static_cast<float>(theta), exponent));
+  }
+  return rotary;
+}
+
+Rotary read_rotary(const JsonSettings& config, int64_t dimensions, int64_t sequence_len) {
+  const JsonSettings rope = config.section(config.is_on("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  for (const JsonSettings* place : {&config, &rope}) {
+    if (place->number("partial_rotary_factor", 1) != 1)
+      place->refuse("partial_rotary_factor", "isn't supported for this family. Use a model without it");
+  }
+  const double theta = rope.positive("rope_theta", config.positive("rope_theta", 10000));
+  const double max_length = config.positive("max_position_embeddings", 2048);
+  const std::string trained_key = "original_max_position_embeddings";
+  const double trained_length = config.positive(trained_key, rope.positive(trained_key, max_length));
+  const std::string kind_key = rope.has("rope_type") ? "rope_type" : "type";
+  const std::string kind = rope.text(kind_key, "default");
+
+  Rotary rotary = plain_rotary(dimensions, theta);
+  if (kind == "linear") {
+    for (float& frequency : rotary.frequencies) frequency = blend(frequency, rope.positive("factor"), 0);
+  } else if (kind == "llama3") {
+    scale_as_llama3(rotary, rope, trained_length);
+  } else if (kind == "yarn") {
+    scale_as_yarn(rotary, rope, theta, trained_length, max_length);
+  } else if (kind == "dynamic") {
+    if (static_cast<double>(sequence_len) > max_length)
+      rope.refuse(kind_key, fmt::format("makes a sample's angles depend on the rest of its batch past {0} tokens. Set "
+                                        "sequence_len to {0} or less",
+                                        max_length));
+  } else if (kind != "default") {
+    rope.refuse(kind_key, "isn't a supported kind of RoPE scaling: default, linear, dynamic, yarn and llama3 are");
+  } else if (!rope.has(kind_key) && rope.has("factor")) {
+    rope.refuse("factor", "has no rope_type beside it. Add one, such as \"linear\"");
+  }
+  return rotary;
+}
+
+}  // namespace ballast

@@ -1,0 +1,129 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "io/config/config.h"
+#include "io/model/architecture.h"
+#include "trainer/kernels/matrix.h"
+
+namespace ballast {
+
+enum class Write { replace, add };
+
+struct Product {
+  bool transpose_a = false;
+  bool transpose_b = false;
+  float scale = 1;
+  Write write = Write::replace;
+};
+
+struct NormSpec {
+  NormKind kind;
+  float epsilon;
+};
+
+struct RotarySpec {
+  int64_t head_size;
+  bool interleaved;
+  bool backward;  // turns the other way
+};
+
+struct AttentionSpec {
+  int64_t head_size;
+  std::vector<int32_t> sample_edges;  // from 0 to the number of tokens
+};
+
+struct DropoutSpec {
+  uint64_t key;
+  float probability;
+  Write write;
+};
+
+struct AdamWSpec {
+  float gradient_scale;  // unscales and clips
+  float decay;           // 1 - learning rate * weight decay
+  float beta1;
+  float beta2;
+  float step_size;          // learning rate / (1 - beta1^step)
+  float second_correction;  // 1 / sqrt(1 - beta2^step)
+  float epsilon;
+  float one_minus_beta1;  // rounded from the exact difference, as PyTorch's are
+  float one_minus_beta2;
+};
+
+// Adafactor works on a run of a matrix's row-major elements, which may start and end within a row. The matrix's
+// statistics are one number for each row, and then one for each column.
+struct FactoredSpec {
+  int64_t first;
+  int64_t rows;
+  int64_t columns;
+  float gradient_scale;
+};
+
+// All the arithmetic of training. A ConstMatrix or a span of const is read, and the others are written. Operands of
+// different number types may be mixed, and arithmetic is in fp32, but for the inputs of `matmul`, whose types match.
+// Rows are tokens. Gradients of weights are fp32, are added to, and are skipped if empty.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  virtual void convert(ConstMatrix from, Matrix to) = 0;
+  virtual void dequantize(Quantization format, ConstBytes blocks, Matrix to) = 0;
+  // `c` has the type of `a` and `b`, or is fp32.
+  virtual void matmul(ConstMatrix a, ConstMatrix b, Matrix c, Product product) = 0;
+  virtual void add_bias(ConstMatrix bias, Matrix y) = 0;
+  virtual void add_bias_backward(ConstMatrix dy, Matrix d_bias) = 0;
+  virtual void gather_rows(ConstMatrix table, Indices indices, Matrix rows) = 0;
+  // Adds each row to table[index], but for those whose index is `skipped`.
+  virtual void scatter_rows(ConstMatrix rows, Indices indices, Matrix table, int32_t skipped) = 0;
+
+  virtual void norm(ConstMatrix x, ConstMatrix weight, ConstMatrix bias, Matrix y, NormSpec spec) = 0;
+  // Adds to `dx`.
+  virtual void norm_backward(ConstMatrix x, ConstMatrix weight, ConstMatrix dy, Matrix dx, Matrix d_weight,
+                             Matrix d_bias, NormSpec spec) = 0;
+  // A row of the fp32 `table` holds a position's cosines, and then its sines.
+  virtual void rotate(Matrix heads, ConstMatrix table, Indices positions, RotarySpec spec) = 0;
+  // silu(gate) * up; or gelu(up), with no gate.
+  virtual void activate(ConstMatrix gate, ConstMatrix up, Matrix y, Activation activation) = 0;
+  // Replaces `gate` and `up` by their gradients.
+  virtual void activate_backward(Matrix gate, Matrix up, ConstMatrix dy, Activation activation) = 0;
+  // An element is zeroed if uniform(mix(spec.key, uint32(its token's key)), its column) < spec.probability, and the
+  // rest are scaled up to make up for it.
+  virtual void dropout(ConstMatrix x, Indices token_keys, Matrix y, DropoutSpec spec) = 0;
+
+  // Causal within each sample, with grouped queries. `log_sums` is fp32, tokens by heads. `workspace` is for a GPU's
+  // operators, and is empty on a CPU.
+  virtual void attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y, Matrix log_sums, Bytes workspace,
+                         const AttentionSpec& spec) = 0;
+  virtual void attention_backward(ConstMatrix q, ConstMatrix k, ConstMatrix v, ConstMatrix y, ConstMatrix log_sums,
+                                  ConstMatrix dy, Matrix dq, Matrix dk, Matrix dv, Bytes workspace,
+                                  const AttentionSpec& spec) = 0;
+
+  // Adds the rows' losses to totals[0], and the number predicted rightly to totals[1]. `d_logits` gets the gradient of
+  // `scale` times their sum. It may be the fp32 `logits` themselves, or empty.
+  virtual void cross_entropy(ConstMatrix logits, Indices targets, Matrix d_logits, std::span<double> totals,
+                             float scale) = 0;
+  // Adds to total[0].
+  virtual void sum_squares(ConstMatrix x, std::span<double> total) = 0;
+
+  // In the optimizers, `copy` is one row that also gets the new weights, or is empty.
+  virtual void adamw(std::span<const float> gradient, std::span<float> weights, std::span<float> first,
+                     std::span<float> second, Matrix copy, AdamWSpec spec) = 0;
+  // The moments are in the blocks of io/model/quantized.h. The update uses them before they are rounded again.
+  virtual void adamw_8bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
+                          std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales,
+                          Matrix copy, AdamWSpec spec) = 0;
+  // Adds each scaled gradient's square to its row's and its column's sum.
+  virtual void factored_sums(std::span<const float> gradient, std::span<float> sums, FactoredSpec spec) = 0;
+  // An element's update is its scaled gradient times its row's and its column's factor. Adds their squares to total[0].
+  virtual void factored_norm(std::span<const float> gradient, std::span<const float> factors, std::span<double> total,
+                             FactoredSpec spec) = 0;
+  // weights = weights * decay - update * step_size
+  virtual void factored_update(std::span<const float> gradient, std::span<const float> factors,
+                               std::span<float> weights, Matrix copy, FactoredSpec spec, float decay,
+                               float step_size) = 0;
+};
+
+}  // namespace ballast
