@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ballast::tokenizer {
+
+// The bytes of the original text that something stands for.
+struct Origin {
+  uint32_t begin;
+  uint32_t end;
+};
+
+// A stretch of UTF-8 on its way to becoming tokens, with an origin for each byte. Origins never decrease.
+struct Piece {
+  std::string_view text;
+  std::span<const Origin> origins;
+
+  Piece slice(size_t begin, size_t end) const {
+    return {text.substr(begin, end - begin), origins.subspan(begin, end - begin)};
+  }
+  Origin origin(size_t begin, size_t end) const { return {origins[begin].begin, origins[end - 1].end}; }
+};
+
+// Owns what a Piece views.
+class TracedText {
+ public:
+  static TracedText of_original(std::string_view text);  // throws InputError unless it is UTF-8 of a size that fits
+
+  void append(std::string_view text, Origin origin) {
+    text_ += text;
+    origins_.insert(origins_.end(), text.size(), origin);
+  }
+  void append(Piece piece) {
+    text_ += piece.text;
+    origins_.insert(origins_.end(), piece.origins.begin(), piece.origins.end());
+  }
+  Piece piece() const { return {text_, origins_}; }
+
+ private:
+  std::string text_;
+  std::vector<Origin> origins_;
+};
+
+// Where the text breaks UTF-8's rules, `code` is -1 and `size` counts the bytes that one U+FFFD replaces.
+struct Character {
+  int32_t code;
+  size_t size;
+};
+
+inline constexpr std::string_view replacement_character = "\uFFFD";
+
+Character character_at(std::string_view text, size_t at);
+Character character_before(std::string_view text, size_t at);  // in valid text
+std::string utf8_of(int32_t code);
+bool is_utf8(std::string_view text);
+
+// A byte-level vocabulary spells each byte as one printable character.
+std::string_view spelling_of_byte(uint8_t byte);
+std::optional<uint8_t> byte_spelled_by(int32_t code);
+
+}  // namespace ballast::tokenizer

@@ -1,0 +1,467 @@
+"""Holds the tokenizer to the `tokenizers` library, and a model folder's tokenizer to AutoTokenizer."""
+
+import copy
+import functools
+import json
+import random
+import subprocess
+import unicodedata
+
+import places
+import pytest
+import tokenizers
+
+SAMPLES = ["gpt2", "gpt-neox", "phi-3-mini", "smollm2"]
+MARK = "\u2581"
+CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+LLAMA3_WORDS = CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+QWEN_WORDS = LLAMA3_WORDS.replace("{1,3}", "")
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+NEMO_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+FRAGMENTS = [
+    *[" ", " ", " ", "  ", "    ", "\n", "\n\n", "\r\n", "\t", "\x0b", "\x1c", "\x85", "\xa0", "\u180e", "\u2003"],
+    *["\u200b", "\u200d", "\u2028", "\u3000", "\ufeff", "\x00", "\x04", MARK, "_", "-", "--", ".", "?!", "/", "'"],
+    *["the", "The", "HELLO", "a", "e", "ing", "'s", "'S", "'\u017f", "'ll", "0", "12", "2024", "\u00bd", "\u0663"],
+    *["\u00e9", "\u0301", "\u0323", "\u0316", "\u0344", "\u212b", "\ufb01", "\u0958", "\u0f73", "\u4e2d\u6587"],
+    *["\u1100", "\u1161", "\u11a7", "\u11a8", "\uac00", "\u0b47", "\u0b3e", "\U0001f600", "\U0001f3fd", "<0x41>"],
+]
+
+
+def run(tmp_path, *requests):
+    file = tmp_path / "requests.json"
+    file.write_text(json.dumps(requests, default=str))
+    return json.loads(subprocess.run([places.probe("tokenize"), file], check=True, stdout=subprocess.PIPE).stdout)
+
+
+def triples(listed):
+    numbers = list(map(int, listed.split()))
+    return list(zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True))
+
+
+def ids_in(reply):
+    assert "error" not in reply, reply["error"]
+    return [[token[0] for token in triples(listed)] for listed in reply["encoded"]]
+
+
+def saved(path, value):
+    path.write_text(json.dumps(value))
+    return path
+
+
+@functools.cache
+def sample(name):
+    return json.loads(places.sample(f"tokenizers/{name}/tokenizer.json").read_text())
+
+
+@functools.cache
+def small(name, merges=2500):
+    """A sample cut to its first merges, so that it loads quickly."""
+    model = sample(name)["model"]
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    dropped = {"".join(pair) for pair in pairs} - {"".join(pair) for pair in pairs[:merges]}
+    kept = [token for token in model["vocab"] if token not in dropped]
+    vocab = {token: index for index, token in enumerate(kept)}
+    pairs = [pair for pair in pairs[:merges] if all(half in vocab for half in pair)]
+    return sample(name) | {"model": model | {"vocab": vocab, "merges": pairs}, "added_tokens": [], "truncation": None}
+
+
+def added(content, *flags):
+    return {"content": content} | {f: f in flags for f in ["single_word", "lstrip", "rstrip", "normalized", "special"]}
+
+
+def variant(base, tokens=(), model=None, **stages):
+    result = base | stages | {"model": base["model"] | (model or {})}
+    ids = dict(result["model"]["vocab"])
+    return result | {"added_tokens": [token | {"id": ids.setdefault(token["content"], len(ids))} for token in tokens]}
+
+
+def step(kind, **settings):
+    return {"type": kind} | settings
+
+
+def byte_level(prefix=False, regex=False):
+    return step("ByteLevel", add_prefix_space=prefix, trim_offsets=False, use_regex=regex)
+
+
+def split(regex, behavior="Isolated", invert=False):
+    return step("Split", pattern={"Regex": regex}, behavior=behavior, invert=invert)
+
+
+def then_bytes(first, prefix=False):
+    return step("Sequence", pretokenizers=[first, byte_level(prefix)])
+
+
+def template(before, after=()):
+    single = [{"SpecialToken": {"id": str(id_), "type_id": 0}} for id_ in [*before, *after]]
+    single.insert(len(before), {"Sequence": {"id": "A", "type_id": 0}})
+    special = {str(id_): {"id": str(id_), "ids": [id_], "tokens": [str(id_)]} for id_ in [*before, *after]}
+    return step("TemplateProcessing", single=single, pair=single, special_tokens=special)
+
+
+PLAIN = [added("<s>", "special"), added("</s>", "special"), added("<|im_end|>", "special"), added("<think>")]
+AWKWARD = [
+    *[added("<l>", "lstrip"), added("<r>", "rstrip", "special"), added("<b>", "lstrip", "rstrip", "normalized")],
+    *[added("ing", "single_word"), added("the", "single_word", "normalized"), added("<l>x"), added("\n\n")],
+    *[added("<s>", "special", "normalized"), added("caf\u00e9 e\u0301", "normalized"), added("\u4e2d")],
+]
+BEHAVIORS = ["Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Contiguous"]
+
+
+def bytes_variant(tokens=PLAIN, **changes):
+    return lambda: variant(small("gpt2"), tokens, **changes)
+
+
+def fallback_variant(tokens=PLAIN, **changes):
+    return lambda: variant(small("phi-3-mini"), tokens, **changes)
+
+
+def metaspace_variant(**settings):
+    metaspace = step("Metaspace", replacement=MARK, **settings)
+    return fallback_variant(PLAIN[1:] + AWKWARD, normalizer=None, pre_tokenizer=metaspace, decoder=metaspace)
+
+
+def llama3():
+    # Without their merges, some words can be reached only through ignore_merges.
+    model = {"ignore_merges": True, "merges": small("gpt2")["model"]["merges"][::2]}
+    post_processor = step("Sequence", processors=[byte_level(), template([7])])
+    words = then_bytes(split(LLAMA3_WORDS))
+    return variant(small("gpt2"), PLAIN, model, pre_tokenizer=words, post_processor=post_processor)
+
+
+VARIANTS = {
+    "llama-2": fallback_variant(post_processor=template([1])),
+    "llama-2-awkward-tokens": fallback_variant(AWKWARD, post_processor=template([1], [2, 2])),
+    "llama-3": llama3,
+    "yi": fallback_variant(normalizer=step("Replace", pattern={"String": " "}, content=MARK)),
+    "mistral": fallback_variant(
+        normalizer=None, pre_tokenizer=step("Metaspace", replacement=MARK, prepend_scheme="first", split=False)
+    ),
+    "mistral-nemo": bytes_variant(pre_tokenizer=then_bytes(split(NEMO_WORDS)), model={"ignore_merges": True}),
+    "qwen": bytes_variant(normalizer=step("NFC"), pre_tokenizer=then_bytes(split(QWEN_WORDS))),
+    "awkward-tokens": bytes_variant(AWKWARD, normalizer=step("NFC")),
+    "prefix-space": bytes_variant(pre_tokenizer=byte_level(prefix=True, regex=True)),
+    "digit-runs": bytes_variant(pre_tokenizer=then_bytes(step("Digits", individual_digits=False), prefix=True)),
+    "unknown-fused": fallback_variant(model={"byte_fallback": False}),
+    "unknown-apart": fallback_variant(model={"byte_fallback": False, "fuse_unk": False}, decoder=None),
+    "metaspace-old": metaspace_variant(add_prefix_space=True),
+    **{f"metaspace-{s}": metaspace_variant(prepend_scheme=s, split=True) for s in ["always", "first", "never"]},
+    **{form: bytes_variant(normalizer=step(form)) for form in ["NFD", "NFKC", "NFKD"]},
+    **{
+        f"split-{behavior}-{invert}": bytes_variant(pre_tokenizer=then_bytes(split(r"[\se]|\d+", behavior, invert)))
+        for behavior in BEHAVIORS
+        for invert in [False, True]
+    },
+}
+
+
+def vector_texts(name="gpt-2"):
+    text = places.sample(f"tokenizers/vectors/ggml-vocab-{name}.gguf.inp").read_bytes().decode()
+    return text.split("\n__ggml_vocab_test__\n")[:-1]
+
+
+@functools.cache
+def data_texts():
+    def strings(value):
+        if isinstance(value, str):
+            return [value]
+        children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+        return [text for child in children for text in strings(child)]
+
+    texts = set()
+    for file in places.sample("datasets").iterdir():
+        content = file.read_text()
+        try:
+            texts.update(strings(json.loads(content)))
+        except json.JSONDecodeError:
+            texts.update(strings([json.loads(line) for line in content.split("\n") if line]))
+    return sorted(texts)
+
+
+def random_texts(count, tokens):
+    rng = random.Random(count)
+
+    def fragment():
+        kind = rng.random()
+        if kind < 0.7:
+            return rng.choice(tokens if kind < 0.15 else FRAGMENTS)
+        # The libraries' tables follow different versions of Unicode, so new characters are left out.
+        while True:
+            character = chr(rng.randrange(rng.choice([0x250, 0x3400, 0x20000])))
+            if unicodedata.ucd_3_2_0.category(character) not in ("Cn", "Cs"):
+                return character
+
+    return ["".join(fragment() for _ in range(rng.randrange(24))) for _ in range(count)]
+
+
+def compare(tmp_path, file, description, data_count, random_count):
+    oracle = tokenizers.Tokenizer.from_file(str(file))
+    oracle.no_truncation()
+    contents = [token["content"] for token in description["added_tokens"]]
+    texts = vector_texts() + random.Random(0).sample(data_texts(), data_count) + random_texts(random_count, contents)
+    expected = [oracle.encode(text) for text in texts]
+    rng = random.Random(1)
+    size = oracle.get_vocab_size()
+    id_lists = [encoding.ids for encoding in expected[-random_count:]]
+    id_lists += [[rng.randrange(rng.choice([300, size + 50])) for _ in range(8)] for _ in range(100)]
+    lookups = [*contents, "a", "no such token"]
+    reply, bare = run(
+        tmp_path,
+        {"path": file, "texts": texts, "ids": id_lists, "tokens": lookups},
+        {"path": file, "texts": texts[:20], "special": False},
+    )
+
+    for text, ids, encoding in zip(texts, ids_in(reply), expected, strict=True):
+        assert ids == encoding.ids, ascii(text)
+    assert ids_in(bare) == [oracle.encode(text, add_special_tokens=False).ids for text in texts[:20]]
+    for ids, decoded in zip(id_lists, reply["decoded"], strict=True):
+        assert decoded == oracle.decode(ids, skip_special_tokens=False), ids
+    assert reply["size"] == size
+    assert reply["found"] == [lookup(oracle, token) for token in lookups]
+    compare_offsets(oracle, description, texts, reply["encoded"])
+
+
+def lookup(oracle, token):
+    id_ = oracle.token_to_id(token)
+    entry = oracle.get_added_tokens_decoder().get(id_)
+    return [-1 if id_ is None else id_, entry is not None, entry is not None and entry.special]
+
+
+def compare_offsets(oracle, description, texts, encoded):
+    oracle.post_processor = None  # it would trim the offsets
+    form = (description["normalizer"] or {}).get("type", "")
+    vocab = description["model"]["vocab"]
+    spell = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    lacking = set(tokenizers.pre_tokenizers.ByteLevel.alphabet()) - set(vocab) if "\u0120" in vocab else set()
+    for text, listed in zip(texts, encoded, strict=True):
+        spans = [(begin, end) for _, begin, end in triples(listed) if (begin, end) != (0, 0)]
+        if form.startswith("NF") and not unicodedata.is_normalized(form, text):
+            # The oracle gives a composed character only its first part's offsets. Ours must leave no gap.
+            covered = {at for begin, end in spans for at in range(begin, end)}
+            assert covered == set(range(len(text.encode()))), ascii(text)
+        elif MARK in vocab or not any(lacking.intersection(word) for word, _ in spell(text)):
+            # The oracle's offsets slip after a byte that the vocabulary lacks.
+            starts = [0]
+            for character in text:
+                starts.append(starts[-1] + len(character.encode()))
+            assert spans == [(starts[begin], starts[end]) for begin, end in oracle.encode(text).offsets], ascii(text)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_real_tokenizers_match_the_library(tmp_path, name):
+    compare(tmp_path, places.sample(f"tokenizers/{name}/tokenizer.json"), sample(name), 300, 600)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_other_pipelines_match_the_library(tmp_path, name):
+    description = VARIANTS[name]()
+    compare(tmp_path, saved(tmp_path / "tokenizer.json", description), description, 10, 250)
+
+
+@pytest.mark.parametrize(("name", "vectors"), [("gpt2", "gpt-2"), ("gpt-neox", "mpt"), ("phi-3-mini", "phi-3")])
+def test_published_vectors(tmp_path, name, vectors):
+    lines = places.sample(f"tokenizers/vectors/ggml-vocab-{vectors}.gguf.out").read_text().splitlines()
+    file = places.sample(f"tokenizers/{name}/tokenizer.json")
+    [reply] = run(tmp_path, {"path": file, "texts": vector_texts(vectors), "special": False})
+    assert ids_in(reply) == [list(map(int, line.split())) for line in lines]
+
+
+def test_offsets_cover_what_normalisation_composes_and_skip_what_the_vocabulary_lacks(tmp_path):
+    vocab = {"a": 0, "\u00e9": 1, "\uac01": 2, "b": 3}
+    description = {"normalizer": step("NFC"), "model": {"vocab": vocab, "merges": []}}
+    [reply] = run(
+        tmp_path, {"path": saved(tmp_path / "t.json", description), "texts": ["ae\u0301\u1100\u1161\u11a8?b"]}
+    )
+    assert triples(reply["encoded"][0]) == [(0, 0, 1), (1, 1, 4), (2, 4, 13), (3, 14, 15)]
+
+
+LISTED = {"added_tokens_decoder": lambda tokens: {str(t["id"]): {k: t[k] for k in t if k != "id"} for t in tokens}}
+LLAMA = {"tokenizer_class": "LlamaTokenizer"}
+QWEN = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>", "additional_special_tokens": ["<think>"]}
+OLDER_FILES = {
+    "special_tokens_map.json": {
+        "pad_token": {"content": "<pad>", "lstrip": True},
+        "additional_special_tokens": ["<x>"],
+    },
+    "added_tokens.json": {"<y>": 9000},
+}
+# The variant, config.json's model_type, tokenizer_config.json and any other files.
+FOLDERS = {
+    "no-settings": ("llama-2", "llama", None, {}),
+    "llama-2": ("llama-2", "llama", LLAMA | {"add_bos_token": False, "add_eos_token": True}, {}),
+    "llama-2-legacy": ("llama-2-awkward-tokens", "llama", LLAMA | LISTED | {"legacy": True}, {}),
+    "llama-2-older-files": ("llama-2", "llama", {"tokenizer_class": "LlamaTokenizerFast"}, OLDER_FILES),
+    "yi": ("yi", "llama", LLAMA | LISTED | {"add_prefix_space": False, "pad_token": "<pad>"}, {}),
+    "llama-3": ("llama-3", "llama", LISTED | {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<x>"}, {}),
+    "mistral": ("llama-2", "mistral", LLAMA | LISTED | {"legacy": False}, {}),
+    "phi-3": ("llama-2-awkward-tokens", "phi3", LLAMA | {"image_token": "<x>", "pad_token": "<y>"}, {}),
+    "smollm2": ("digit-runs", "llama", LISTED | {"tokenizer_class": "GPT2Tokenizer"}, {}),
+    "qwen2": ("qwen", "qwen2", QWEN | LISTED | {"tokenizer_class": "LlamaTokenizerFast", "unk_token": None}, {}),
+    "qwen3": ("awkward-tokens", "qwen3", QWEN | LISTED | {"pad_token": "<r>"}, {}),
+    "gpt-j": ("qwen", "gptj", {"add_prefix_space": True, "extra_special_tokens": {"a_token": "<x>"}}, {}),
+    "gpt-neox": ("llama-3", "gpt_neox", {"tokenizer_class": "GPTNeoXTokenizer", "added_tokens_decoder": {}}, {}),
+}
+
+
+def compare_folder(tmp_path, folder):
+    from transformers import AutoTokenizer
+
+    oracle = AutoTokenizer.from_pretrained(folder)
+    tokens = [*oracle.get_added_vocab(), "<x>", "<y>", "<pad>", "<think>"]
+    texts = vector_texts() + random_texts(200, tokens)
+    expected = [oracle(text).input_ids for text in texts]
+    [reply] = run(tmp_path, {"path": folder, "texts": texts, "ids": expected, "tokens": tokens})
+    for text, ids, wanted in zip(texts, ids_in(reply), expected, strict=True):
+        assert ids == wanted, ascii(text)
+    assert reply["decoded"] == [oracle.decode(ids, clean_up_tokenization_spaces=False) for ids in expected]
+    assert reply["found"] == [lookup(oracle.backend_tokenizer, token) for token in tokens]
+    assert reply["size"] == len(oracle)
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_model_folders_match_auto_tokenizer(tmp_path, name):
+    kind, model_type, settings, others = FOLDERS[name]
+    description = VARIANTS[kind]()
+    files = others | {"tokenizer.json": description, "config.json": {"model_type": model_type}}
+    if settings is not None:
+        tokens = description["added_tokens"]
+        files["tokenizer_config.json"] = {key: v(tokens) if callable(v) else v for key, v in settings.items()}
+    for file, value in files.items():
+        saved(tmp_path / file, value)
+    compare_folder(tmp_path, tmp_path)
+
+
+@pytest.mark.parametrize(("name", "model_type"), [("gpt2", "gpt2"), ("phi-3-mini", "phi3"), ("phi-3-mini", "llama")])
+def test_real_folders_match_auto_tokenizer(tmp_path, name, model_type):
+    for file in places.sample(f"tokenizers/{name}").iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    saved(tmp_path / "config.json", {"model_type": model_type})
+    compare_folder(tmp_path, tmp_path)
+
+
+def tiny():
+    model = step("BPE", vocab={"a": 0, "b": 1, "ab": 2, "\u0120": 3}, merges=["a b"], unk_token="a")
+    stages = {"normalizer": step("NFC"), "pre_tokenizer": then_bytes(split(QWEN_WORDS)), "decoder": byte_level()}
+    return variant({"model": model}, AWKWARD[:3], post_processor=template([1]), **stages)
+
+
+def test_a_class_for_another_kind_of_vocabulary_leaves_the_file_as_it_stands(tmp_path):
+    file = saved(tmp_path / "tokenizer.json", tiny())
+    saved(tmp_path / "tokenizer_config.json", LLAMA)
+    from_folder, from_file = run(tmp_path, *({"path": path, "texts": ["ab ab"]} for path in [tmp_path, file]))
+    assert ids_in(from_folder) == ids_in(from_file) == [[1, 2, 3, 2]]
+
+
+def test_refusals_name_the_file_and_the_cause(tmp_path):
+    def changed(**changes):
+        return {"tokenizer.json": json.dumps(variant(tiny(), **changes))}
+
+    def configured(**settings):
+        return changed() | {"tokenizer_config.json": json.dumps(settings)}
+
+    cases = [
+        ({}, "has no tokenizer.json"),
+        ({"tokenizer.json": ""}, "not valid JSON"),
+        ({"tokenizer.json": json.dumps(tiny())[:-9]}, "not valid JSON"),
+        ({"tokenizer.json": "[" * 100_000}, "not valid JSON"),
+        ({"tokenizer.json": "version https://git-lfs.github.com/spec/v1\n"}, "git lfs pull"),
+        ({"tokenizer.json": "{}"}, 'lacks "model"'),
+        (changed(model={"type": "Unigram"}), "Unigram"),
+        (changed(model={"dropout": 0.1}), "model.dropout"),
+        (changed(model={"end_of_word_suffix": "</w>"}), "model.end_of_word_suffix"),
+        (changed(model={"merges": ["a b", "b a"]}), 'model.merges[1] needs "ba"'),
+        (changed(model={"merges": [["a"]]}), "model.merges[0] must be a pair"),
+        (changed(model={"vocab": {"a": 0, "b": 0}}), "gives id 0"),
+        (changed(model={"vocab": {"a": 2**31 - 1}}), "model.vocab.a"),
+        (changed(model={"unk_token": "?"}), "model.unk_token"),
+        (changed(model={"byte_fallback": True}, pre_tokenizer=None), "<0x00>"),
+        (changed(normalizer=step("Sequence", normalizers=[step("Precompiled")])), 'normalizers[0].type: "Precompiled"'),
+        (changed(pre_tokenizer=step("BertPreTokenizer")), "BertPreTokenizer"),
+        (changed(pre_tokenizer=then_bytes(byte_level())), "after ByteLevel"),
+        (changed(pre_tokenizer=split("(a")), "isn't valid"),
+        (changed(pre_tokenizer=split("a*")), "empty text"),
+        (changed(pre_tokenizer=split(r"\h+")), r"'\h'"),
+        (changed(pre_tokenizer=split("[a-z&&[^b]]")), "'&&'"),
+        (changed(post_processor=step("RobertaProcessing")), "RobertaProcessing"),
+        (changed(post_processor=template([99])), "id 99"),
+        (changed(decoder=step("WordPiece")), "WordPiece"),
+        (configured(tokenizer_class="T5Tokenizer"), "T5Tokenizer"),
+        (configured(split_special_tokens=True), "split_special_tokens"),
+        (configured(eos_token=2), "eos_token"),
+        (configured(added_tokens_decoder={"x": added("a")}), "added_tokens_decoder.x"),
+    ]
+    folders = [tmp_path / str(index) for index in range(len(cases))]
+    for folder, (files, _) in zip(folders, cases, strict=True):
+        folder.mkdir()
+        for name, text in files.items():
+            (folder / name).write_text(text)
+    replies = run(tmp_path, *({"path": folder} for folder in folders))
+    for folder, (_, cause), reply in zip(folders, cases, replies, strict=True):
+        assert cause in reply.get("error", "")
+        assert str(folder) in reply["error"]
+
+
+def mutated(value, rng):
+    value = copy.deepcopy(value)
+    slots, pending = [], [value]
+    for parent in pending:
+        for key in parent if isinstance(parent, dict) else range(len(parent)):
+            slots.append((parent, key))
+            pending += [parent[key]] if isinstance(parent[key], dict | list) else []
+    parent, key = rng.choice(slots)
+    parent[key] = rng.choice([None, -1, 3, 70, 2**40, 0.5, True, "", "a", " ", "\\", [], [[]], {}])
+    if rng.random() < 0.2:
+        del parent[key]
+    return value
+
+
+def test_mutated_files_are_read_or_refused(tmp_path):
+    rng = random.Random(2)
+    settings = QWEN | {"added_tokens_decoder": {"4": added("<l>")}, "pad_token": added("<r>"), "add_prefix_space": True}
+    marked = step("Metaspace", replacement=MARK, prepend_scheme="first")
+    others = {key: sample("phi-3-mini")[key] for key in ["normalizer", "decoder"]} | {"pre_tokenizer": marked}
+    requests = []
+    for index in range(600):
+        folder = tmp_path / str(index)
+        folder.mkdir()
+        if index % 3:
+            saved(folder / "tokenizer.json", mutated(tiny() | (others if index % 2 else {}), rng))
+        else:
+            saved(folder / "tokenizer.json", tiny())
+            saved(folder / "tokenizer_config.json", mutated(settings, rng))
+        requests.append({"path": folder, "texts": ["", " ab <l> <r> <b> e\u0301"], "ids": [[], [-1, 0, 3, 4, 99]]})
+    errors = [reply["error"] for reply in run(tmp_path, *requests) if "error" in reply]
+    assert 200 < len(errors) < 600
+    assert all(str(tmp_path) in error for error in errors)
+
+
+def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+    file = tmp_path / "windows.json"
+    file.write_text(json.dumps(tiny(), indent=1), encoding="utf-8-sig", newline="\r\n")
+    assert ids_in(*run(tmp_path, {"path": file, "texts": ["ab ab"]})) == [[1, 2, 3, 2]]
+
+
+def test_text_that_is_not_utf8_is_refused(tmp_path):
+    file = saved(tmp_path / "tokenizer.json", tiny())
+    broken = [b"\x80", b"\xc0\xaf", b"\xe0\x9f\xbf", b"\xed\xa0\x80", b"\xf4\x90\x80\x80", b"\xe4\xb8", b"\xe4a"]
+    for index, tail in enumerate(broken):
+        (tmp_path / str(index)).write_bytes(b"ab" + tail)
+    replies = run(tmp_path, *({"path": file, "text_file": tmp_path / str(index)} for index in range(len(broken))))
+    assert all("isn't UTF-8 at byte 2" in reply["error"] for reply in replies)
+
+
+@pytest.mark.parametrize("name", ["llama-2", "qwen"])
+def test_long_words_take_near_linear_time_in_several_threads(tmp_path, name):
+    file = saved(tmp_path / "tokenizer.json", VARIANTS[name]())
+    oracle = tokenizers.Tokenizer.from_file(str(file))
+    texts = ["there" * 30_000, " " * 150_000, "a" + "\u0301\u0316" * 40_000]
+    for index, text in enumerate(texts):
+        (tmp_path / str(index)).write_text(text)
+    replies = run(tmp_path, *({"path": file, "text_file": tmp_path / str(index)} for index in range(len(texts))))
+    for text, reply in zip(texts, replies, strict=True):
+        ids = oracle.encode(text, add_special_tokens=False).ids
+        for thread in reply["threads"]:
+            assert (thread["count"], thread["id_sum"]) == (len(ids), sum(ids))
+            assert thread["seconds"] < 1  # of CPU time; a quadratic method takes tens
