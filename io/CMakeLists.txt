@@ -2,6 +2,7 @@ find_package(Boost 1.81 CONFIG REQUIRED)
 find_package(CURL REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(simdjson REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(Threads REQUIRED)
@@ -12,4 +13,8 @@ pkg_check_modules(TEXT_LIBRARIES REQUIRED IMPORTED_TARGET libpcre2-8 libutf8proc
 ballast_library(io . config data hub jinja model tokenizer)
 target_link_libraries(ballast_io
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
+<<<<<<< Updated upstream
   PRIVATE Boost::headers CURL::libcurl PkgConfig::TEXT_LIBRARIES simdjson::simdjson spdlog::spdlog yaml-cpp::yaml-cpp)
+=======
+  PRIVATE CURL::libcurl OpenSSL::Crypto PkgConfig::TEXT_LIBRARIES simdjson::simdjson spdlog::spdlog yaml-cpp::yaml-cpp)
+>>>>>>> Stashed changes

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "io/files.h"
+
+namespace ballast::hub {
+
+// What the environment says about the hub, under the names and with the defaults of huggingface_hub.
+struct Settings {
+  static Settings from_environment();
+
+  fs::path cache;
+  std::string endpoint;  // without a trailing slash
+  bool offline;
+  std::optional<double> metadata_seconds;
+  double stall_seconds;
+};
+
+// Empty if there is none. It is kept out of Settings, so that only the code that sends it holds it.
+std::string read_token();
+
+// Empty if it is unset.
+std::string variable(const char* name);
+
+}  // namespace ballast::hub
