@@ -16,3 +16,6 @@ dependencies:
   - ruff=0.16
   - mypy=1.20
   - shellcheck=0.11
+  - pip
+  - pip:
+      - bitsandbytes==0.49.2  # conda-forge has it only with CUDA
