@@ -24,18 +24,26 @@ using Row = std::vector<Sample>;
 // Cheap to copy, and thread-safe.
 class Split {
  public:
+  struct View;
+
+  Split() = default;  // has no samples
+  explicit Split(std::shared_ptr<const View> view) : view_(std::move(view)) {}
+
   int64_t sample_count() const;
   Sample sample(int64_t index) const;  // in file order
   int64_t row_count() const;
   Row row(int64_t index) const;
   int64_t token_count() const;
+
+ private:
+  std::shared_ptr<const View> view_;
 };
 
 struct PreparedData {
   Split train;
   Split validation;         // may have no rows
   std::string fingerprint;  // of the tokens, labels and rows themselves, wherever the files are
-  std::string report;       // a few lines for the user: samples kept, dropped and why, tokens trained, how full rows are
+  std::string report;  // a few lines for the user: samples kept, dropped and why, tokens trained, how full rows are
 };
 
 // Tokenises, labels, splits and packs the config's data, or maps the cached result of doing so. Several processes may

@@ -1,0 +1,145 @@
+#include "io/data/cache.h"
+
+#include <array>
+#include <limits>
+#include <stdexcept>
+
+#include "io/error.h"
+
+namespace ballast {
+namespace {
+
+constexpr size_t flush_numbers = size_t{1} << 18;
+constexpr size_t digest_length = 32;
+
+template <typename T>
+std::span<const T> numbers_in(const MappedFile& file) {
+  return {reinterpret_cast<const T*>(file.bytes().data()), file.bytes().size() / sizeof(T)};
+}
+
+struct Mapping {
+  explicit Mapping(const fs::path& folder)
+      : tokens(folder / "tokens.bin"), offsets(folder / "offsets.bin"), rows(folder / "rows.bin") {}
+
+  // Covers all but the tokens' values, which are too many for every rank to read at the start.
+  std::string seal(std::string_view summary) const {
+    return Fingerprint().add(std::ssize(tokens.bytes())).add(offsets.bytes()).add(rows.bytes()).add(summary).hex();
+  }
+
+  MappedFile tokens;
+  MappedFile offsets;
+  MappedFile rows;
+};
+
+// Takes a list that is preceded by its size off the front.
+std::span<const int32_t> take_list(std::span<const int32_t>& numbers) {
+  const std::span<const int32_t> list = numbers.subspan(1, numbers[0]);
+  numbers = numbers.subspan(1 + list.size());
+  return list;
+}
+
+void check_index(int64_t index, int64_t count) {
+  if (index < 0 || index >= count) throw std::out_of_range(fmt::format("no item {} in a split of {}", index, count));
+}
+
+}  // namespace
+
+struct Split::View {
+  View(std::shared_ptr<const Mapping> files, std::span<const int32_t>& lists)
+      : mapping(std::move(files)), samples(take_list(lists)), members(take_list(lists)), row_starts(take_list(lists)) {
+    for (const int32_t number : samples) token_count += std::ssize(sample(number).ids);
+  }
+
+  Sample sample(int32_t number) const {
+    const auto offsets = numbers_in<int64_t>(mapping->offsets);
+    const int64_t length = offsets[number + 1] - offsets[number];
+    const auto both = numbers_in<int32_t>(mapping->tokens).subspan(2 * offsets[number], 2 * length);
+    return {both.first(length), both.last(length)};
+  }
+
+  std::shared_ptr<const Mapping> mapping;
+  std::span<const int32_t> samples;
+  std::span<const int32_t> members;
+  std::span<const int32_t> row_starts;
+  int64_t token_count = 0;
+};
+
+int64_t Split::sample_count() const { return view_ ? std::ssize(view_->samples) : 0; }
+int64_t Split::row_count() const { return view_ ? std::ssize(view_->row_starts) - 1 : 0; }
+int64_t Split::token_count() const { return view_ ? view_->token_count : 0; }
+
+Sample Split::sample(int64_t index) const {
+  check_index(index, sample_count());
+  return view_->sample(view_->samples[index]);
+}
+
+Row Split::row(int64_t index) const {
+  check_index(index, row_count());
+  Row samples;
+  for (int32_t at = view_->row_starts[index]; at < view_->row_starts[index + 1]; ++at) {
+    samples.push_back(view_->sample(view_->members[at]));
+  }
+  return samples;
+}
+
+CacheWriter::CacheWriter(const fs::path& folder)
+    : folder_(folder),
+      tokens_file_(File::create(folder / "tokens.bin")),
+      offsets_file_(File::create(folder / "offsets.bin")) {}
+
+void CacheWriter::add(std::span<const int32_t> ids, std::span<const int32_t> labels) {
+  if (lengths_.size() + 1 == std::numeric_limits<int32_t>::max()) {
+    throw InputError("the data has over {} samples, which is the limit. Train on a part of it.", lengths_.size());
+  }
+  fingerprint_.add(std::as_bytes(ids)).add(std::as_bytes(labels));
+  pending_tokens_.insert(pending_tokens_.end(), ids.begin(), ids.end());
+  pending_tokens_.insert(pending_tokens_.end(), labels.begin(), labels.end());
+  token_count_ += std::ssize(ids);
+  pending_offsets_.push_back(token_count_);
+  lengths_.push_back(static_cast<int32_t>(ids.size()));
+  if (pending_tokens_.size() >= flush_numbers) flush();
+}
+
+void CacheWriter::flush() {
+  tokens_file_.write(std::as_bytes(std::span(pending_tokens_)));
+  offsets_file_.write(std::as_bytes(std::span(pending_offsets_)));
+  pending_tokens_.clear();
+  pending_offsets_.clear();
+}
+
+void CacheWriter::finish(const Layout& train, const Layout& validation, std::string_view report) {
+  flush();
+  const File rows = File::create(folder_ / "rows.bin");
+  for (const Layout* layout : {&train, &validation}) {
+    for (const std::vector<int32_t>* list : {&layout->samples, &layout->members, &layout->row_starts}) {
+      const std::array size = {static_cast<int32_t>(list->size())};
+      rows.write(std::as_bytes(std::span(size)));
+      rows.write(std::as_bytes(std::span(*list)));
+      fingerprint_.add(std::as_bytes(std::span(*list)));
+    }
+  }
+  const std::string summary = fmt::format("{}\n{}", fingerprint_.hex(), report);
+  File::create(folder_ / "summary.txt").write(fmt::format("{}\n{}", Mapping(folder_).seal(summary), summary));
+}
+
+std::optional<PreparedData> open_cache(const fs::path& folder) {
+  std::string text;
+  std::shared_ptr<const Mapping> mapping;
+  try {
+    text = read_text(folder / "summary.txt");
+    mapping = std::make_shared<const Mapping>(folder);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+  if (text.size() < 2 * (digest_length + 1)) return std::nullopt;
+  const std::string summary = text.substr(digest_length + 1);
+  if (!text.starts_with(mapping->seal(summary))) return std::nullopt;
+
+  std::span<const int32_t> lists = numbers_in<int32_t>(mapping->rows);
+  return PreparedData{.train = Split(std::make_shared<const Split::View>(mapping, lists)),
+                      .validation = Split(std::make_shared<const Split::View>(mapping, lists)),
+                      .fingerprint = summary.substr(0, digest_length),
+                      .report = summary.substr(digest_length + 1)};
+}
+
+}  // namespace ballast

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/data/packing.h"
+#include "io/data/prepared.h"
+#include "io/files.h"
+#include "io/hash.h"
+
+namespace ballast {
+
+// Fills a folder of the cache:
+//   tokens.bin   for each sample its ids, then its labels
+//   offsets.bin  the number of tokens before each sample, then the total
+//   rows.bin     the Layout of each split
+//   summary.txt  a checksum that shows the folder to be whole, the fingerprint and the report
+// Numbers are in the machine's byte order.
+class CacheWriter {
+ public:
+  explicit CacheWriter(const fs::path& folder);
+
+  void add(std::span<const int32_t> ids, std::span<const int32_t> labels);
+  std::span<const int32_t> lengths() const { return lengths_; }
+  void finish(const Layout& train, const Layout& validation, std::string_view report);
+
+ private:
+  void flush();
+
+  fs::path folder_;
+  File tokens_file_;
+  File offsets_file_;
+  std::vector<int32_t> pending_tokens_;
+  std::vector<int64_t> pending_offsets_ = {0};
+  int64_t token_count_ = 0;
+  std::vector<int32_t> lengths_;
+  Fingerprint fingerprint_;
+};
+
+// Maps what a CacheWriter wrote. Empty if the folder is missing, or a file in it is missing, cut short or inconsistent.
+std::optional<PreparedData> open_cache(const fs::path& folder);
+
+}  // namespace ballast

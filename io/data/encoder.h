@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "io/json.h"
+
+namespace ballast {
+
+struct EncodedSample {
+  std::vector<int32_t> ids;
+  std::vector<int32_t> labels;  // as many as the ids
+  bool lost_reasoning = false;  // the record has reasoning that the chat template leaves out
+};
+
+// Turns one data set's records into samples, on several threads at once. The caller names the place of an InputError.
+using Encoder = std::function<EncodedSample(Json record)>;
+
+// For records that hold `input_ids` and `labels`.
+Encoder pretokenized_encoder(int64_t vocab_size);
+
+// For messages: "`prompt`, `answer`".
+std::string keys_of(const Json& object);
+
+}  // namespace ballast

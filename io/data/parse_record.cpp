@@ -1,0 +1,83 @@
+#include <simdjson.h>
+
+#include <nlohmann/json.hpp>
+
+#include "io/data/records.h"
+#include "io/error.h"
+
+namespace ballast {
+namespace {
+
+constexpr int max_depth = 128;
+constexpr size_t max_keys = 4096;  // adding a key to a Json takes linear time
+
+Json converted(simdjson::dom::element element, int depth) {
+  using Type = simdjson::dom::element_type;
+  if (depth > max_depth) throw InputError("the record is nested over {} deep. Flatten or remove it.", max_depth);
+  switch (element.type()) {
+    case Type::ARRAY: {
+      const simdjson::dom::array items = element.get_array().value_unsafe();
+      Json::array_t array;
+      array.reserve(items.size());
+      for (const simdjson::dom::element item : items) array.push_back(converted(item, depth + 1));
+      return array;
+    }
+    case Type::OBJECT: {
+      const simdjson::dom::object members = element.get_object().value_unsafe();
+      if (members.size() > max_keys) throw InputError("an object has over {} keys. Remove some.", max_keys);
+      Json::object_t object;
+      object.reserve(members.size());
+      for (const auto [key, value] : members) object[std::string(key)] = converted(value, depth + 1);
+      return object;
+    }
+    case Type::STRING:
+      return element.get_string().value_unsafe();
+    case Type::INT64:
+      return element.get_int64().value_unsafe();
+    case Type::UINT64:
+      return element.get_uint64().value_unsafe();
+    case Type::DOUBLE:
+      return element.get_double().value_unsafe();
+    case Type::BOOL:
+      return element.get_bool().value_unsafe();
+    default:
+      return nullptr;
+  }
+}
+
+[[noreturn]] void refuse(const RawRecord& record, simdjson::error_code error) {
+  if (error == simdjson::UTF8_ERROR) throw InputError("the text isn't UTF-8. Save the file as UTF-8.");
+  std::string_view reason = "a bracket, comma or value is missing, misspelt or out of place";
+  if (error == simdjson::UNCLOSED_STRING) reason = "a string isn't closed";
+  if (error == simdjson::UNESCAPED_CHARS) reason = "a string holds a raw tab, line break or other control character";
+  if (error == simdjson::STRING_ERROR) reason = "a string holds a bad backslash escape";
+  if (error == simdjson::DEPTH_ERROR) reason = "it is nested too deep";
+  throw InputError("not valid JSON: {}. Mend or remove the record{}.", reason,
+                   record.number == 0 ? "; JSON Lines has one whole object on each line" : "");
+}
+
+// Python also writes NaN, Infinity and integers of any size, which simdjson refuses.
+Json parse_as_python(const RawRecord& record, simdjson::error_code error) {
+  if (record.text.find('\0') != std::string::npos) refuse(record, error);  // would be taken for the end
+  try {
+    return parse_json(record.text, "");
+  } catch (const InputError&) {
+    refuse(record, error);
+  }
+}
+
+}  // namespace
+
+Json parse_record(const RawRecord& record) {
+  thread_local simdjson::dom::parser parser;
+  simdjson::dom::element root;
+  const simdjson::error_code error = parser.parse(record.text).get(root);
+  Json value = error == simdjson::SUCCESS ? converted(root, 0) : parse_as_python(record, error);
+  if (!value.is_object()) {
+    throw InputError("a record must be a JSON object, and this one is of type {}. Put its values under keys.",
+                     value.type_name());
+  }
+  return value;
+}
+
+}  // namespace ballast
