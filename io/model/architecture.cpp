@@ -104,7 +104,8 @@ NumberType weight_type(const JsonSettings& config) {
 Architecture read_architecture(const fs::path& model_folder, int64_t sequence_len) {
   const JsonSettings config(model_folder / "config.json");
   const std::string family = config.text("model_type");
-  if (family != "llama" && family != "gptj") config.refuse("model_type", "isn't a supported family: llama and gptj are");
+  if (family != "llama" && family != "gptj")
+    config.refuse("model_type", "isn't a supported family: llama and gptj are");
   if (config.is_on("quantization_config"))
     config.refuse("quantization_config",
                   "marks weights that are quantised already. Use the original model, with `adapter: qlora`");

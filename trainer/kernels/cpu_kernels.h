@@ -15,31 +15,30 @@ class CpuKernels final : public Kernels {
   void gather_rows(ConstMatrix table, Indices indices, Matrix rows) override;
   void scatter_rows(ConstMatrix rows, Indices indices, Matrix table, int32_t skipped) override;
   void norm(ConstMatrix x, ConstMatrix weight, ConstMatrix bias, Matrix y, NormSpec spec) override;
-  void norm_backward(ConstMatrix x, ConstMatrix weight, ConstMatrix dy, Matrix dx, Matrix d_weight,
-                             Matrix d_bias, NormSpec spec) override;
+  void norm_backward(ConstMatrix x, ConstMatrix weight, ConstMatrix dy, Matrix dx, Matrix d_weight, Matrix d_bias,
+                     NormSpec spec) override;
   void rotate(Matrix heads, ConstMatrix table, Indices positions, RotarySpec spec) override;
   void activate(ConstMatrix gate, ConstMatrix up, Matrix y, Activation activation) override;
   void activate_backward(Matrix gate, Matrix up, ConstMatrix dy, Activation activation) override;
   void dropout(ConstMatrix x, Indices token_keys, Matrix y, DropoutSpec spec) override;
   void attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y, Matrix log_sums, Bytes workspace,
-                         const AttentionSpec& spec) override;
+                 const AttentionSpec& spec) override;
   void attention_backward(ConstMatrix q, ConstMatrix k, ConstMatrix v, ConstMatrix y, ConstMatrix log_sums,
-                                  ConstMatrix dy, Matrix dq, Matrix dk, Matrix dv, Bytes workspace,
-                                  const AttentionSpec& spec) override;
+                          ConstMatrix dy, Matrix dq, Matrix dk, Matrix dv, Bytes workspace,
+                          const AttentionSpec& spec) override;
   void cross_entropy(ConstMatrix logits, Indices targets, Matrix d_logits, std::span<double> totals,
-                             float scale) override;
+                     float scale) override;
   void sum_squares(ConstMatrix x, std::span<double> total) override;
-  void adamw(std::span<const float> gradient, std::span<float> weights, std::span<float> first,
-                     std::span<float> second, Matrix copy, AdamWSpec spec) override;
+  void adamw(std::span<const float> gradient, std::span<float> weights, std::span<float> first, std::span<float> second,
+             Matrix copy, AdamWSpec spec) override;
   void adamw_8bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
-                          std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales,
-                          Matrix copy, AdamWSpec spec) override;
+                  std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy,
+                  AdamWSpec spec) override;
   void factored_sums(std::span<const float> gradient, std::span<float> sums, FactoredSpec spec) override;
   void factored_norm(std::span<const float> gradient, std::span<const float> factors, std::span<double> total,
-                             FactoredSpec spec) override;
-  void factored_update(std::span<const float> gradient, std::span<const float> factors,
-                               std::span<float> weights, Matrix copy, FactoredSpec spec, float decay,
-                               float step_size) override;
+                     FactoredSpec spec) override;
+  void factored_update(std::span<const float> gradient, std::span<const float> factors, std::span<float> weights,
+                       Matrix copy, FactoredSpec spec, float decay, float step_size) override;
 };
 
 }  // namespace ballast

@@ -1,0 +1,155 @@
+// Attention on the CPU, for one sample and one key head at a time. Queries go in blocks, so the scores take memory in
+// proportion to a sample's length and not to its square, and those above the diagonal are mostly never computed.
+#include <cmath>
+
+#include "trainer/kernels/cpu_kernels.h"
+#include "trainer/kernels/float_rows.h"
+#include "trainer/plan/limits.h"
+
+namespace ballast {
+namespace {
+
+constexpr int64_t block = cpu_attention_block;
+
+// A dense fp32 matrix that a thread reuses.
+class Tile {
+ public:
+  float* resize(int64_t rows, int64_t columns) {
+    rows_ = rows;
+    columns_ = columns;
+    if (std::ssize(values_) < rows * columns) values_ = std::vector<float>(static_cast<size_t>(rows * columns));
+    return values_.data();
+  }
+  void zero(int64_t rows, int64_t columns) { std::fill_n(resize(rows, columns), rows * columns, 0.0F); }
+  void load(ConstMatrix from) {
+    resize(from.rows, from.columns);
+    for (int64_t index = 0; index < rows_; ++index) vector::widen(from.at(index), from.type, row(index), columns_);
+  }
+  void store(Matrix to) {
+    for (int64_t index = 0; index < rows_; ++index) vector::narrow(row(index), to.at(index), to.type, columns_);
+  }
+
+  float* row(int64_t index) { return values_.data() + index * columns_; }
+  aten::Floats top(int64_t rows) const { return {values_.data(), rows, columns_, columns_}; }
+  aten::Floats whole() const { return top(rows_); }
+
+  void set_product(aten::Floats a, aten::Floats b, float scale) {
+    resize(a.transposed ? a.columns : a.rows, b.transposed ? b.rows : b.columns);
+    aten::gemm(a, b, values_.data(), columns_, scale, false);
+  }
+  void add_product_to_top(aten::Floats a, aten::Floats b, float scale) {
+    aten::gemm(a, b, values_.data(), columns_, scale, true);
+  }
+
+ private:
+  std::vector<float> values_;
+  int64_t rows_ = 0;
+  int64_t columns_ = 0;
+};
+
+struct Tiles {
+  Tile keys, values, d_keys, d_values;  // a whole sample's
+  Tile queries, outputs, d_outputs;     // a block's
+  Tile scores, d_scores;                // a block's rows, against the keys up to its end
+};
+
+struct Task {
+  int64_t start;  // the sample's first token
+  int64_t length;
+  int64_t key_head;
+  int64_t group;  // query heads for each key head
+  int64_t head_size;
+
+  float scale() const { return 1 / std::sqrt(static_cast<float>(head_size)); }
+
+  template <typename View>
+  View keys_of(View matrix) const {
+    return matrix.part(start, length, key_head * head_size, head_size);
+  }
+  template <typename View>
+  View block_of(View matrix, int64_t head, int64_t first) const {
+    return matrix.part(start + first, std::min(block, length - first), head * head_size, head_size);
+  }
+};
+
+void for_tasks(ConstMatrix q, ConstMatrix k, const AttentionSpec& spec,
+               const std::function<void(const Task&, Tiles&)>& work) {
+  const int64_t samples = std::ssize(spec.sample_edges) - 1;
+  // By head first, so that each thread gets long samples and short ones.
+  aten::parallel_for(k.columns / spec.head_size * samples, 1, [&](int64_t begin, int64_t end) {
+    thread_local Tiles tiles;
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t start = spec.sample_edges[index % samples];
+      const int64_t length = spec.sample_edges[index % samples + 1] - start;
+      work({start, length, index / samples, q.columns / k.columns, spec.head_size}, tiles);
+    }
+  });
+}
+
+}  // namespace
+
+void CpuKernels::attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y, Matrix log_sums, Bytes /*workspace*/,
+                           const AttentionSpec& spec) {
+  for_tasks(q, k, spec, [&](const Task& task, Tiles& tiles) {
+    tiles.keys.load(task.keys_of(k));
+    tiles.values.load(task.keys_of(v));
+    for (int64_t head = task.key_head * task.group; head < (task.key_head + 1) * task.group; ++head) {
+      for (int64_t first = 0; first < task.length; first += block) {
+        const int64_t end = std::min(first + block, task.length);
+        tiles.queries.load(task.block_of(q, head, first));
+        tiles.scores.set_product(tiles.queries.whole(), tiles.keys.top(end).transpose(), task.scale());
+        for (int64_t token = first; token < end; ++token) {
+          float* scores = tiles.scores.row(token - first);
+          const float largest = vector::max(scores, token + 1);
+          const float sum = vector::exponentiate(scores, largest, scores, token + 1);
+          vector::affine(scores, 1 / sum, 0, scores, token + 1);
+          std::fill(scores + token + 1, scores + end, 0.0F);
+          *reinterpret_cast<float*>(log_sums.at(task.start + token, head)) = largest + std::log(sum);
+        }
+        tiles.outputs.set_product(tiles.scores.whole(), tiles.values.top(end), 1);
+        tiles.outputs.store(task.block_of(y, head, first));
+      }
+    }
+  });
+}
+
+void CpuKernels::attention_backward(ConstMatrix q, ConstMatrix k, ConstMatrix v, ConstMatrix y, ConstMatrix log_sums,
+                                    ConstMatrix dy, Matrix dq, Matrix dk, Matrix dv, Bytes /*workspace*/,
+                                    const AttentionSpec& spec) {
+  for_tasks(q, k, spec, [&](const Task& task, Tiles& tiles) {
+    tiles.keys.load(task.keys_of(k));
+    tiles.values.load(task.keys_of(v));
+    tiles.d_keys.zero(task.length, task.head_size);
+    tiles.d_values.zero(task.length, task.head_size);
+    for (int64_t head = task.key_head * task.group; head < (task.key_head + 1) * task.group; ++head) {
+      for (int64_t first = 0; first < task.length; first += block) {
+        const int64_t end = std::min(first + block, task.length);
+        tiles.queries.load(task.block_of(q, head, first));
+        tiles.outputs.load(task.block_of(y, head, first));
+        tiles.d_outputs.load(task.block_of(dy, head, first));
+        tiles.scores.set_product(tiles.queries.whole(), tiles.keys.top(end).transpose(), task.scale());
+        tiles.d_scores.set_product(tiles.d_outputs.whole(), tiles.values.top(end).transpose(), 1);
+        for (int64_t token = first; token < end; ++token) {
+          const int64_t row = token - first;
+          float* weights = tiles.scores.row(row);
+          float* d_scores = tiles.d_scores.row(row);
+          const float log_sum = *reinterpret_cast<const float*>(log_sums.at(task.start + token, head));
+          const float expected = vector::dot(tiles.outputs.row(row), tiles.d_outputs.row(row), task.head_size);
+          vector::exponentiate(weights, log_sum, weights, token + 1);
+          vector::affine(d_scores, 1, -expected, d_scores, token + 1);
+          vector::multiply(d_scores, weights, d_scores, token + 1);
+          std::fill(weights + token + 1, weights + end, 0.0F);
+          std::fill(d_scores + token + 1, d_scores + end, 0.0F);
+        }
+        tiles.d_values.add_product_to_top(tiles.scores.whole().transpose(), tiles.d_outputs.whole(), 1);
+        tiles.d_keys.add_product_to_top(tiles.d_scores.whole().transpose(), tiles.queries.whole(), task.scale());
+        tiles.outputs.set_product(tiles.d_scores.whole(), tiles.keys.top(end), task.scale());
+        tiles.outputs.store(task.block_of(dq, head, first));
+      }
+    }
+    tiles.d_keys.store(task.keys_of(dk));
+    tiles.d_values.store(task.keys_of(dv));
+  });
+}
+
+}  // namespace ballast

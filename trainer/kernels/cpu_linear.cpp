@@ -1,0 +1,143 @@
+// The CPU kernels that move, convert and multiply matrices.
+#include <array>
+#include <cstring>
+
+#include "io/model/quantized.h"
+#include "trainer/kernels/cpu_kernels.h"
+#include "trainer/kernels/float_rows.h"
+
+namespace ballast {
+namespace {
+
+void convert_run(const std::byte* from, NumberType from_type, std::byte* to, NumberType to_type, int64_t count) {
+  if (from_type == to_type) {
+    std::memcpy(to, from, static_cast<size_t>(count * size_of(to_type)));
+  } else if (to_type == NumberType::fp32) {
+    vector::widen(from, from_type, reinterpret_cast<float*>(to), count);
+  } else if (from_type == NumberType::fp32) {
+    vector::narrow(reinterpret_cast<const float*>(from), to, to_type, count);
+  } else {
+    std::array<float, piece_elements> wide;
+    vector::widen(from, from_type, wide.data(), count);
+    vector::narrow(wide.data(), to, to_type, count);
+  }
+}
+
+template <typename Block>
+void dequantize_blocks(ConstBytes bytes, Matrix to) {
+  const auto blocks = as_span<const Block>(bytes);
+  const int64_t total = to.rows * to.columns;
+  const int64_t count = (total + Block::elements - 1) / Block::elements;
+  aten::parallel_for(count, elements_per_task / Block::elements, [&](int64_t begin, int64_t end) {
+    std::vector<float> wide(to.type == NumberType::fp32 ? 0 : Block::elements);
+    for (int64_t block = begin; block < end; ++block) {
+      std::byte* target = to.at(0, block * Block::elements);
+      const int64_t size = std::min(Block::elements, total - block * Block::elements);
+      float* values = wide.empty() ? reinterpret_cast<float*>(target) : wide.data();
+      dequantize(slice(blocks, block, 1), {values, static_cast<size_t>(size)});
+      if (!wide.empty()) vector::narrow(values, target, to.type, size);
+    }
+  });
+}
+
+aten::Floats floats_of(ConstMatrix matrix, bool transposed) {
+  return {reinterpret_cast<const float*>(matrix.data), matrix.rows, matrix.columns, matrix.stride, transposed};
+}
+
+// A CPU multiplies half-precision matrices slowly, so they are widened, a tile at a time to bound the memory.
+void multiply_halves(Kernels& kernels, ConstMatrix a, ConstMatrix b, Matrix c, Product product) {
+  constexpr int64_t tile = 512;
+  thread_local std::vector<float> memory(3 * tile * tile);
+  const auto widened = [&](int slot, ConstMatrix from, bool transposed, std::array<int64_t, 4> part) {
+    const auto [row, rows, column, columns] = part;
+    from = transposed ? from.part(column, columns, row, rows) : from.part(row, rows, column, columns);
+    const Matrix wide = matrix_of(memory.data() + slot * tile * tile, from.rows, from.columns);
+    kernels.convert(from, wide);
+    return floats_of(wide, transposed);
+  };
+  const int64_t depth = product.transpose_a ? a.rows : a.columns;
+  for (int64_t row = 0; row < c.rows; row += tile) {
+    for (int64_t column = 0; column < c.columns; column += tile) {
+      const Matrix target = c.part(row, std::min(tile, c.rows - row), column, std::min(tile, c.columns - column));
+      const Matrix sum = matrix_of(memory.data(), target.rows, target.columns);
+      if (product.write == Write::add) kernels.convert(target, sum);
+      for (int64_t inner = 0; inner < depth; inner += tile) {
+        const int64_t span = std::min(tile, depth - inner);
+        aten::gemm(widened(1, a, product.transpose_a, {row, target.rows, inner, span}),
+                   widened(2, b, product.transpose_b, {inner, span, column, target.columns}), memory.data(), sum.stride,
+                   product.scale, inner > 0 || product.write == Write::add);
+      }
+      kernels.convert(sum, target);
+    }
+  }
+}
+
+}  // namespace
+
+void CpuKernels::convert(ConstMatrix from, Matrix to) {
+  const auto convert_piece = [&](int64_t row, int64_t first, int64_t count) {
+    convert_run(from.at(row, first), from.type, to.at(row, first), to.type, count);
+  };
+  if (from.stride == from.columns && to.stride == to.columns) {
+    for_pieces(from.rows * from.columns, [&](int64_t first, int64_t count) { convert_piece(0, first, count); });
+    return;
+  }
+  for_row_ranges(from, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row)
+      for (int64_t first = 0; first < from.columns; first += piece_elements)
+        convert_piece(row, first, std::min(piece_elements, from.columns - first));
+  });
+}
+
+void CpuKernels::dequantize(Quantization format, ConstBytes blocks, Matrix to) {
+  if (format == Quantization::nf4) {
+    dequantize_blocks<Nf4Block>(blocks, to);
+  } else {
+    dequantize_blocks<Int8Block>(blocks, to);
+  }
+}
+
+void CpuKernels::matmul(ConstMatrix a, ConstMatrix b, Matrix c, Product product) {
+  if (a.type == NumberType::fp32) {
+    aten::gemm(floats_of(a, product.transpose_a), floats_of(b, product.transpose_b), reinterpret_cast<float*>(c.data),
+               c.stride, product.scale, product.write == Write::add);
+  } else {
+    multiply_halves(*this, a, b, c, product);
+  }
+}
+
+void CpuKernels::add_bias(ConstMatrix bias, Matrix y) {
+  FloatRows bias_rows(bias);
+  const float* values = bias_rows.read(0);
+  for_row_ranges(y, [&](int64_t begin, int64_t end) {
+    FloatRows rows(y);
+    for (int64_t row = begin; row < end; ++row) {
+      vector::add_scaled(values, 1, rows.read(row), y.columns);
+      rows.store(row);
+    }
+  });
+}
+
+void CpuKernels::add_bias_backward(ConstMatrix dy, Matrix d_bias) {
+  if (d_bias.empty()) return;
+  FloatRows rows(dy);
+  float* sums = FloatRows(d_bias).read(0);
+  for (int64_t row = 0; row < dy.rows; ++row) vector::add_scaled(rows.read(row), 1, sums, dy.columns);
+}
+
+void CpuKernels::gather_rows(ConstMatrix table, Indices indices, Matrix rows) {
+  for (int64_t row = 0; row < rows.rows; ++row) convert(table.row_range(indices[row], 1), rows.row_range(row, 1));
+}
+
+void CpuKernels::scatter_rows(ConstMatrix rows, Indices indices, Matrix table, int32_t skipped) {
+  if (table.empty()) return;
+  FloatRows from(rows);
+  FloatRows to(table);
+  for (int64_t row = 0; row < rows.rows; ++row) {
+    if (indices[row] == skipped) continue;
+    vector::add_scaled(from.read(row), 1, to.read(indices[row]), rows.columns);
+    to.store(indices[row]);
+  }
+}
+
+}  // namespace ballast

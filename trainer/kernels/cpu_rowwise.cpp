@@ -1,0 +1,176 @@
+// The CPU kernels that work on one token at a time.
+#include <cmath>
+#include <numeric>
+
+#include "trainer/kernels/cpu_kernels.h"
+#include "trainer/kernels/float_rows.h"
+#include "trainer/kernels/random.h"
+
+namespace ballast {
+namespace {
+
+// Writes x, centred if need be and divided by its root mean square, to `unit`. Returns the divisor's reciprocal.
+float normalize(const float* x, float* unit, int64_t count, NormSpec spec) {
+  const auto size = static_cast<float>(count);
+  if (spec.kind == NormKind::layer) {
+    vector::affine(x, 1, -vector::sum(x, count) / size, unit, count);
+    x = unit;
+  }
+  const float scale = 1 / std::sqrt(vector::dot(x, x, count) / size + spec.epsilon);
+  vector::affine(x, scale, 0, unit, count);
+  return scale;
+}
+
+void turn_neighbours(float* head, const float* cosines, const float* sines, float direction, int64_t pairs) {
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    const float a = head[2 * pair];
+    const float b = head[2 * pair + 1];
+    head[2 * pair] = a * cosines[pair] - b * sines[pair] * direction;
+    head[2 * pair + 1] = b * cosines[pair] + a * sines[pair] * direction;
+  }
+}
+
+}  // namespace
+
+void CpuKernels::norm(ConstMatrix x, ConstMatrix weight, ConstMatrix bias, Matrix y, NormSpec spec) {
+  FloatRows weight_row(weight);
+  FloatRows bias_row(bias);
+  const float* weights = weight_row.read(0);
+  const float* biases = bias_row.read(0);
+  for_row_ranges(x, [&](int64_t begin, int64_t end) {
+    FloatRows inputs(x);
+    FloatRows outputs(y);
+    for (int64_t row = begin; row < end; ++row) {
+      float* output = outputs.blank(row);
+      normalize(inputs.read(row), output, x.columns, spec);
+      vector::multiply(output, weights, output, x.columns);
+      if (biases != nullptr) vector::add_scaled(biases, 1, output, x.columns);
+      outputs.store(row);
+    }
+  });
+}
+
+void CpuKernels::norm_backward(ConstMatrix x, ConstMatrix weight, ConstMatrix dy, Matrix dx, Matrix d_weight,
+                               Matrix d_bias, NormSpec spec) {
+  const int64_t count = x.columns;
+  const auto size = static_cast<float>(count);
+  FloatRows weight_row(weight);
+  const float* weights = weight_row.read(0);
+  // A fixed number of groups, each with its own sum, keeps the result independent of the number of threads.
+  constexpr int64_t groups = 16;
+  std::vector<float> sums(static_cast<size_t>(d_weight.empty() ? 0 : groups * count));
+  aten::parallel_for(groups, x.rows * count < elements_per_task ? groups : 1, [&](int64_t begin, int64_t end) {
+    FloatRows inputs(x);
+    FloatRows gradients(dy);
+    FloatRows outputs(dx);
+    std::vector<float> unit(static_cast<size_t>(count));
+    std::vector<float> d_unit(unit.size());
+    for (int64_t group = begin; group < end; ++group) {
+      for (int64_t row = x.rows * group / groups; row < x.rows * (group + 1) / groups; ++row) {
+        const float scale = normalize(inputs.read(row), unit.data(), count, spec);
+        const float* gradient = gradients.read(row);
+        if (!sums.empty()) vector::add_product(gradient, unit.data(), sums.data() + group * count, count);
+        vector::multiply(gradient, weights, d_unit.data(), count);
+        const float mean = spec.kind == NormKind::layer ? vector::sum(d_unit.data(), count) / size : 0;
+        vector::affine(unit.data(), -vector::dot(d_unit.data(), unit.data(), count) / size, -mean, unit.data(), count);
+        vector::add_scaled(unit.data(), 1, d_unit.data(), count);
+        vector::add_scaled(d_unit.data(), scale, outputs.read(row), count);
+        outputs.store(row);
+      }
+    }
+  });
+  if (!sums.empty()) add_bias_backward(matrix_of(sums.data(), groups, count), d_weight);
+  add_bias_backward(dy, d_bias);
+}
+
+void CpuKernels::rotate(Matrix heads, ConstMatrix table, Indices positions, RotarySpec spec) {
+  const int64_t pairs = table.columns / 2;
+  const float direction = spec.backward ? -1 : 1;
+  for_row_ranges(heads, [&](int64_t begin, int64_t end) {
+    FloatRows rows(heads);
+    for (int64_t row = begin; row < end; ++row) {
+      const auto* cosines = reinterpret_cast<const float*>(table.row_range(positions[row], 1).data);
+      float* values = rows.read(row);
+      for (float* head = values; head < values + heads.columns; head += spec.head_size) {
+        if (spec.interleaved) {
+          turn_neighbours(head, cosines, cosines + pairs, direction, pairs);
+        } else {
+          vector::turn(head, head + pairs, cosines, cosines + pairs, direction, pairs);
+        }
+      }
+      rows.store(row);
+    }
+  });
+}
+
+void CpuKernels::activate(ConstMatrix gate, ConstMatrix up, Matrix y, Activation activation) {
+  for_row_ranges(up, [&](int64_t begin, int64_t end) {
+    FloatRows gates(activation == Activation::swiglu ? gate : ConstMatrix());
+    FloatRows ups(up);
+    FloatRows outputs(y);
+    for (int64_t row = begin; row < end; ++row) {
+      vector::activate(gates.read(row), ups.read(row), outputs.blank(row), up.columns);
+      outputs.store(row);
+    }
+  });
+}
+
+void CpuKernels::activate_backward(Matrix gate, Matrix up, ConstMatrix dy, Activation activation) {
+  for_row_ranges(up, [&](int64_t begin, int64_t end) {
+    FloatRows gates(activation == Activation::swiglu ? gate : Matrix());
+    FloatRows ups(up);
+    FloatRows gradients(dy);
+    for (int64_t row = begin; row < end; ++row) {
+      vector::activate_backward(gates.read(row), ups.read(row), gradients.read(row), up.columns);
+      gates.store(row);
+      ups.store(row);
+    }
+  });
+}
+
+void CpuKernels::dropout(ConstMatrix x, Indices token_keys, Matrix y, DropoutSpec spec) {
+  for_row_ranges(x, [&](int64_t begin, int64_t end) {
+    FloatRows inputs(x);
+    FloatRows outputs(y);
+    std::vector<float> addend(static_cast<size_t>(spec.write == Write::add ? x.columns : 0));
+    for (int64_t row = begin; row < end; ++row) {
+      const uint64_t key = mix(spec.key, static_cast<uint32_t>(token_keys[row]));
+      float* dropped = addend.empty() ? outputs.blank(row) : addend.data();
+      vector::dropout(inputs.read(row), key, spec.probability, dropped, x.columns);
+      if (!addend.empty()) vector::add_scaled(dropped, 1, outputs.read(row), x.columns);
+      outputs.store(row);
+    }
+  });
+}
+
+void CpuKernels::cross_entropy(ConstMatrix logits, Indices targets, Matrix d_logits, std::span<double> totals,
+                               float scale) {
+  const int64_t count = logits.columns;
+  std::vector<double> losses(targets.size());
+  std::vector<double> hits(targets.size());
+  for_row_ranges(logits, [&](int64_t begin, int64_t end) {
+    FloatRows inputs(logits);
+    FloatRows outputs(d_logits);
+    std::vector<float> unused(static_cast<size_t>(d_logits.empty() ? count : 0));
+    for (int64_t row = begin; row < end; ++row) {
+      const float* input = inputs.read(row);
+      const int32_t target = targets[row];
+      const float largest = vector::max(input, count);
+      const float margin = largest - input[target];
+      hits[row] = margin == 0 && std::find(input, input + target, largest) == input + target ? 1 : 0;
+      float* output = d_logits.empty() ? unused.data() : outputs.blank(row);
+      double sum = 0;
+      for (int64_t first = 0; first < count; first += piece_elements)
+        sum += vector::exponentiate(input + first, largest, output + first, std::min(piece_elements, count - first));
+      losses[row] = std::log(sum) + margin;
+      if (d_logits.empty()) continue;
+      vector::affine(output, static_cast<float>(scale / sum), 0, output, count);
+      output[target] -= scale;
+      outputs.store(row);
+    }
+  });
+  totals[0] = std::accumulate(losses.begin(), losses.end(), totals[0]);
+  totals[1] = std::accumulate(hits.begin(), hits.end(), totals[1]);
+}
+
+}  // namespace ballast

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "trainer/kernels/aten.h"
+#include "trainer/kernels/matrix.h"
+#include "trainer/kernels/vector_math.h"
+
+namespace ballast {
+
+// Shows a host matrix's rows as floats, one at a time: in place if it is fp32, else through a copy. An empty matrix
+// gives null rows.
+template <typename Byte>
+class FloatRows {
+ public:
+  explicit FloatRows(MatrixView<Byte> matrix)
+      : matrix_(matrix), copy_(matrix.type == NumberType::fp32 ? 0 : static_cast<size_t>(matrix.columns)) {}
+
+  auto* read(int64_t row) {
+    if (!copy_.empty()) vector::widen(matrix_.at(row), matrix_.type, copy_.data(), matrix_.columns);
+    return blank(row);
+  }
+
+  // A row that is about to be overwritten.
+  auto* blank(int64_t row) {
+    using Float = std::conditional_t<std::is_const_v<Byte>, const float, float>;
+    if (matrix_.empty()) return static_cast<Float*>(nullptr);
+    return copy_.empty() ? reinterpret_cast<Float*>(matrix_.at(row)) : copy_.data();
+  }
+
+  // Keeps what was written to the row.
+  void store(int64_t row) {
+    if (!copy_.empty()) vector::narrow(copy_.data(), matrix_.at(row), matrix_.type, matrix_.columns);
+  }
+
+ private:
+  MatrixView<Byte> matrix_;
+  std::vector<float> copy_;
+};
+
+inline Matrix matrix_of(float* data, int64_t rows, int64_t columns) {
+  return {std::as_writable_bytes(std::span(data, static_cast<size_t>(rows * columns))), NumberType::fp32, rows,
+          columns};
+}
+
+// Less work than this isn't worth waking another thread for.
+constexpr int64_t elements_per_task = 1 << 15;
+
+inline void for_row_ranges(ConstMatrix matrix, const std::function<void(int64_t begin, int64_t end)>& work) {
+  aten::parallel_for(matrix.rows, std::max<int64_t>(1, elements_per_task / std::max<int64_t>(1, matrix.columns)), work);
+}
+
+// Calls work(first, count) on pieces of [0, total) that stay in the cache, in parallel.
+constexpr int64_t piece_elements = 4096;
+
+template <typename Work>
+void for_pieces(int64_t total, const Work& work) {
+  const int64_t pieces = (total + piece_elements - 1) / piece_elements;
+  aten::parallel_for(pieces, elements_per_task / piece_elements, [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin * piece_elements; first < end * piece_elements; first += piece_elements)
+      work(first, std::min(piece_elements, total - first));
+  });
+}
+
+}  // namespace ballast

@@ -1,0 +1,247 @@
+#include "trainer/kernels/vector_math.h"
+
+#include <limits>
+
+#include "trainer/kernels/random.h"
+
+// On x86 that leaves SSE2, AVX2 and AVX-512.
+#define HWY_DISABLED_TARGETS \
+  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2 | HWY_ALL_SVE)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "trainer/kernels/vector_math.cpp"
+#include <hwy/foreach_target.h>  // before highway.h
+//
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace ballast::vector::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+constexpr hn::ScalableTag<float> floats;
+using Vector = hn::Vec<decltype(floats)>;
+
+HWY_INLINE Vector all(float value) { return hn::Set(floats, value); }
+
+// A vector's place in the arrays of a loop. Only the last may be short.
+template <bool whole>
+struct Place {
+  size_t first;
+  size_t count;
+
+  template <typename T>
+  HWY_INLINE auto load(const T* array) const {
+    const hn::Rebind<T, decltype(floats)> tag;
+    return whole ? hn::LoadU(tag, array + first) : hn::LoadN(tag, array + first, count);
+  }
+  template <typename V, typename T>
+  HWY_INLINE void store(V value, T* array) const {
+    const hn::Rebind<T, decltype(floats)> tag;
+    whole ? hn::StoreU(value, tag, array + first) : hn::StoreN(value, tag, array + first, count);
+  }
+  HWY_INLINE Vector padded(Vector value, float padding) const {
+    return whole ? value : hn::IfThenElse(hn::FirstN(floats, count), value, all(padding));
+  }
+};
+
+template <typename Body>
+HWY_INLINE void each(int64_t count, const Body& body) {
+  const size_t lanes = hn::Lanes(floats);
+  const auto size = static_cast<size_t>(count);
+  size_t first = 0;
+  for (; first + lanes <= size; first += lanes) body(Place<true>{first, lanes});
+  if (first < size) body(Place<false>{first, size - first});
+}
+
+// Highway's Exp is defined only up to 104. Clamping by comparison lets a NaN through, so that it is noticed.
+HWY_INLINE Vector exp(Vector x) {
+  const Vector bounded = hn::IfThenElse(hn::Gt(x, all(88)), all(88), x);
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::IfThenZeroElse(hn::Lt(x, all(-87)), hn::Exp(floats, bounded)));
+}
+
+HWY_INLINE Vector sigmoid(Vector x) { return all(1) / (all(1) + exp(hn::Neg(x))); }
+
+// GELU's tanh form is x * sigmoid(gelu_linear * x + gelu_cubic * x^3).
+constexpr float gelu_linear = 1.5957691216057308F;
+constexpr float gelu_cubic = gelu_linear * 0.044715F;
+
+HWY_INLINE Vector gelu_gate(Vector x) { return sigmoid(x * hn::MulAdd(x * x, all(gelu_cubic), all(gelu_linear))); }
+
+template <typename Half>
+void widen_from(const std::byte* from, float* to, int64_t count) {
+  const auto* halves = reinterpret_cast<const Half*>(from);
+  each(count, [&](auto at) { at.store(hn::PromoteTo(floats, at.load(halves)), to); });
+}
+
+template <typename Half>
+void narrow_to(const float* from, std::byte* to, int64_t count) {
+  auto* halves = reinterpret_cast<Half*>(to);
+  each(count, [&](auto at) { at.store(hn::DemoteTo(hn::Rebind<Half, decltype(floats)>(), at.load(from)), halves); });
+}
+
+void widen(const std::byte* from, NumberType type, float* to, int64_t count) {
+  if (type == NumberType::bf16) return widen_from<hwy::bfloat16_t>(from, to, count);
+  if (type == NumberType::fp16 && HWY_TARGET != HWY_SSE2) return widen_from<hwy::float16_t>(from, to, count);
+  // Without F16C, Highway doesn't keep infinities, which the loss scale depends on.
+  const auto size = static_cast<size_t>(count);
+  convert({from, size * size_of(type)}, type, std::as_writable_bytes(std::span(to, size)), NumberType::fp32);
+}
+
+void narrow(const float* from, std::byte* to, NumberType type, int64_t count) {
+  if (type == NumberType::bf16) return narrow_to<hwy::bfloat16_t>(from, to, count);
+  if (type == NumberType::fp16 && HWY_TARGET != HWY_SSE2) return narrow_to<hwy::float16_t>(from, to, count);
+  const auto size = static_cast<size_t>(count);
+  convert(std::as_bytes(std::span(from, size)), NumberType::fp32, {to, size * size_of(type)}, type);
+}
+
+float sum(const float* x, int64_t count) {
+  Vector total = all(0);
+  each(count, [&](auto at) { total += at.load(x); });
+  return hn::ReduceSum(floats, total);
+}
+
+float max(const float* x, int64_t count) {
+  constexpr float lowest = -std::numeric_limits<float>::infinity();
+  Vector largest = all(lowest);
+  each(count, [&](auto at) { largest = hn::Max(largest, at.padded(at.load(x), lowest)); });
+  return hn::ReduceMax(floats, largest);
+}
+
+float dot(const float* x, const float* y, int64_t count) {
+  Vector total = all(0);
+  each(count, [&](auto at) { total = hn::MulAdd(at.load(x), at.load(y), total); });
+  return hn::ReduceSum(floats, total);
+}
+
+void affine(const float* x, float scale, float shift, float* y, int64_t count) {
+  each(count, [=](auto at) { at.store(hn::MulAdd(at.load(x), all(scale), all(shift)), y); });
+}
+
+void add_scaled(const float* x, float scale, float* y, int64_t count) {
+  each(count, [=](auto at) { at.store(hn::MulAdd(at.load(x), all(scale), at.load(y)), y); });
+}
+
+void multiply(const float* a, const float* b, float* y, int64_t count) {
+  each(count, [=](auto at) { at.store(at.load(a) * at.load(b), y); });
+}
+
+void add_product(const float* a, const float* b, float* y, int64_t count) {
+  each(count, [=](auto at) { at.store(hn::MulAdd(at.load(a), at.load(b), at.load(y)), y); });
+}
+
+float exponentiate(const float* x, float shift, float* y, int64_t count) {
+  Vector total = all(0);
+  each(count, [&](auto at) {
+    const Vector value = exp(at.load(x) - all(shift));
+    at.store(value, y);
+    total += at.padded(value, 0);
+  });
+  return hn::ReduceSum(floats, total);
+}
+
+void turn(float* a, float* b, const float* cosines, const float* sines, float direction, int64_t count) {
+  each(count, [=](auto at) {
+    const Vector first = at.load(a);
+    const Vector second = at.load(b);
+    const Vector cosine = at.load(cosines);
+    const Vector sine = at.load(sines) * all(direction);
+    at.store(hn::NegMulAdd(second, sine, first * cosine), a);
+    at.store(hn::MulAdd(first, sine, second * cosine), b);
+  });
+}
+
+void activate(const float* gate, const float* up, float* y, int64_t count) {
+  if (gate == nullptr) return each(count, [=](auto at) { at.store(at.load(up) * gelu_gate(at.load(up)), y); });
+  each(count, [=](auto at) { at.store(at.load(gate) * sigmoid(at.load(gate)) * at.load(up), y); });
+}
+
+void activate_backward(float* gate, float* up, const float* dy, int64_t count) {
+  if (gate == nullptr) {
+    return each(count, [=](auto at) {
+      const Vector x = at.load(up);
+      const Vector open = gelu_gate(x);
+      const Vector slope = hn::MulAdd(x * x, all(3 * gelu_cubic), all(gelu_linear));
+      at.store(at.load(dy) * hn::MulAdd(x * open * (all(1) - open), slope, open), up);
+    });
+  }
+  each(count, [=](auto at) {
+    const Vector x = at.load(gate);
+    const Vector open = sigmoid(x);
+    const Vector passed = at.load(dy) * open;
+    at.store(passed * at.load(up) * hn::MulAdd(x, all(1) - open, all(1)), gate);
+    at.store(passed * x, up);
+  });
+}
+
+// Plain C++, which the compiler vectorises where the instruction set multiplies 64-bit lanes.
+void dropout(const float* x, uint64_t key, float probability, float* y, int64_t count) {
+  const float scale = 1 / (1 - probability);
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i)
+    y[i] = x[i] * (uniform(key, static_cast<uint64_t>(i)) < probability ? 0.0F : scale);
+}
+
+void adamw(const float* gradient, float* weights, float* first, float* second, const AdamWSpec& spec, int64_t count) {
+  each(count, [=](auto at) {
+    const Vector scaled = at.load(gradient) * all(spec.gradient_scale);
+    const Vector mean = hn::MulAdd(scaled, all(spec.one_minus_beta1), at.load(first) * all(spec.beta1));
+    const Vector square = hn::MulAdd(scaled * all(spec.one_minus_beta2), scaled, at.load(second) * all(spec.beta2));
+    const Vector divisor = hn::MulAdd(hn::Sqrt(square), all(spec.second_correction), all(spec.epsilon));
+    at.store(mean, first);
+    at.store(square, second);
+    at.store(hn::NegMulAdd(mean / divisor, all(spec.step_size), at.load(weights) * all(spec.decay)), weights);
+  });
+}
+
+}  // namespace
+}  // namespace ballast::vector::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ballast::vector {
+
+#define BALLAST_DISPATCH(function, ...) \
+  HWY_EXPORT_T(table, function);        \
+  return HWY_DYNAMIC_DISPATCH_T(table)(__VA_ARGS__)
+
+void widen(const std::byte* from, NumberType type, float* to, int64_t count) {
+  BALLAST_DISPATCH(widen, from, type, to, count);
+}
+void narrow(const float* from, std::byte* to, NumberType type, int64_t count) {
+  BALLAST_DISPATCH(narrow, from, to, type, count);
+}
+float sum(const float* x, int64_t count) { BALLAST_DISPATCH(sum, x, count); }
+float max(const float* x, int64_t count) { BALLAST_DISPATCH(max, x, count); }
+float dot(const float* x, const float* y, int64_t count) { BALLAST_DISPATCH(dot, x, y, count); }
+void affine(const float* x, float scale, float shift, float* y, int64_t count) {
+  BALLAST_DISPATCH(affine, x, scale, shift, y, count);
+}
+void add_scaled(const float* x, float scale, float* y, int64_t count) {
+  BALLAST_DISPATCH(add_scaled, x, scale, y, count);
+}
+void multiply(const float* a, const float* b, float* y, int64_t count) { BALLAST_DISPATCH(multiply, a, b, y, count); }
+void add_product(const float* a, const float* b, float* y, int64_t count) {
+  BALLAST_DISPATCH(add_product, a, b, y, count);
+}
+float exponentiate(const float* x, float shift, float* y, int64_t count) {
+  BALLAST_DISPATCH(exponentiate, x, shift, y, count);
+}
+void turn(float* a, float* b, const float* cosines, const float* sines, float direction, int64_t count) {
+  BALLAST_DISPATCH(turn, a, b, cosines, sines, direction, count);
+}
+void activate(const float* gate, const float* up, float* y, int64_t count) {
+  BALLAST_DISPATCH(activate, gate, up, y, count);
+}
+void activate_backward(float* gate, float* up, const float* dy, int64_t count) {
+  BALLAST_DISPATCH(activate_backward, gate, up, dy, count);
+}
+void dropout(const float* x, uint64_t key, float probability, float* y, int64_t count) {
+  BALLAST_DISPATCH(dropout, x, key, probability, y, count);
+}
+void adamw(const float* gradient, float* weights, float* first, float* second, const AdamWSpec& spec, int64_t count) {
+  BALLAST_DISPATCH(adamw, gradient, weights, first, second, spec, count);
+}
+
+}  // namespace ballast::vector
+#endif

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+
+#include "trainer/kernels/kernels.h"
+
+// Loops over `count` floats, compiled for several instruction sets and chosen at run time. An output may be an input.
+namespace ballast::vector {
+
+void widen(const std::byte* from, NumberType type, float* to, int64_t count);
+void narrow(const float* from, std::byte* to, NumberType type, int64_t count);
+
+float sum(const float* x, int64_t count);
+float max(const float* x, int64_t count);
+float dot(const float* x, const float* y, int64_t count);
+
+void affine(const float* x, float scale, float shift, float* y, int64_t count);  // y = x * scale + shift
+void add_scaled(const float* x, float scale, float* y, int64_t count);           // y += x * scale
+void multiply(const float* a, const float* b, float* y, int64_t count);          // y = a * b
+void add_product(const float* a, const float* b, float* y, int64_t count);       // y += a * b
+
+// y = exp(x - shift). Returns the sum of y.
+float exponentiate(const float* x, float shift, float* y, int64_t count);
+
+// Turns each pair (a, b) by its angle, forwards if `direction` is 1 and backwards if it is -1.
+void turn(float* a, float* b, const float* cosines, const float* sines, float direction, int64_t count);
+
+// As in Kernels. A null `gate` means GELU.
+void activate(const float* gate, const float* up, float* y, int64_t count);
+void activate_backward(float* gate, float* up, const float* dy, int64_t count);
+void dropout(const float* x, uint64_t key, float probability, float* y, int64_t count);
+void adamw(const float* gradient, float* weights, float* first, float* second, const AdamWSpec& spec, int64_t count);
+
+}  // namespace ballast::vector
