@@ -27,6 +27,8 @@ struct DatasetConfig {
   std::string message_field_content = "content";
   std::vector<std::string> roles_to_train = {"assistant"};
   TrainOnEos train_on_eos = TrainOnEos::turn;
+
+  bool operator==(const DatasetConfig&) const = default;
 };
 
 using TrainOnEos = DatasetConfig::TrainOnEos;
@@ -42,6 +44,8 @@ struct DataConfig {
   std::string chat_template_jinja;          // the template's text; empty is the model's own
   fs::path prepared_path;                   // empty is the default cache
   std::optional<int64_t> processes;         // empty is every core
+
+  bool operator==(const DataConfig&) const = default;
 };
 
 enum class Quantization { none, nf4, int8 };
@@ -54,6 +58,8 @@ struct LoraConfig {
   bool target_linear = false;               // every projection in the blocks
   std::vector<std::string> target_modules;  // ends of module names, as PEFT matches them
   std::string start_from;                   // lora_model_dir: a folder or a name on the hub
+
+  bool operator==(const LoraConfig&) const = default;
 };
 
 struct OptimizerConfig {
@@ -71,6 +77,8 @@ struct OptimizerConfig {
   double cosine_min_lr_ratio = 0;
   std::optional<int64_t> warmup_steps;
   std::optional<double> warmup_ratio;
+
+  bool operator==(const OptimizerConfig&) const = default;
 };
 
 // How often something is done. At most one member is set.
@@ -78,6 +86,8 @@ struct Interval {
   std::optional<double> steps;  // below 1, a share of all the steps
   std::optional<int64_t> per_epoch;
   bool never = false;
+
+  bool operator==(const Interval&) const = default;
 };
 
 struct LoopConfig {
@@ -89,6 +99,8 @@ struct LoopConfig {
   Interval evaluation;
   Interval saving;
   int64_t save_total_limit = 4;
+
+  bool operator==(const LoopConfig&) const = default;
 };
 
 enum class DeviceKind { cpu, cuda, simulated };
@@ -108,6 +120,8 @@ struct TuningConfig {
   Auto<int64_t> mlp_tile_tokens;
   std::vector<double> batch_shares;  // one for each rank; empty is auto
   std::vector<double> state_shares;
+
+  bool operator==(const TuningConfig&) const = default;
 };
 
 struct NodeGroup {
@@ -115,6 +129,8 @@ struct NodeGroup {
   int64_t gpus = 1;
   std::string gpu;
   int64_t host_memory = 0;  // bytes
+
+  bool operator==(const NodeGroup&) const = default;
 };
 
 struct HardwareConfig {
@@ -122,6 +138,8 @@ struct HardwareConfig {
   std::vector<int64_t> device_memory;                      // bytes: none (auto), one for all, or one for each rank
   std::vector<std::string> simulated_gpu = {"a100-80gb"};  // one for all, or one for each rank
   std::vector<NodeGroup> nodes;                            // cluster.nodes
+
+  bool operator==(const HardwareConfig&) const = default;
 };
 
 struct Config {
@@ -139,6 +157,8 @@ struct Config {
   LoopConfig loop;
   TuningConfig tuning;
   HardwareConfig hardware;
+
+  bool operator==(const Config&) const = default;
 };
 
 // What a command needs of a config: `plan` does without data and a learning rate, and `prepare` without the latter.
@@ -151,7 +171,7 @@ struct ConfigSource {
 };
 
 // Reads BALLAST_DEFAULTS, then the file, then the overrides. Throws one InputError that lists all the problems.
-// Input paths that exist are made absolute.
+// Input paths that exist are made absolute. Logs one notice that names the settings without effect.
 Config load_config(const ConfigSource& source, ConfigUse use);
 
 // Every setting in force, as YAML that load_config reads back to the same values.
@@ -159,6 +179,7 @@ std::string to_yaml(const Config& config);
 
 // The settings that affect what is learnt, by key, as text. A resumed run must have the same ones. Left out: the length
 // of the run, the global batch, and the places of the model and the data, all of which the trainer checks itself.
+// A setting that is unset is "null".
 std::map<std::string, std::string> result_settings(const Config& config);
 
 }  // namespace ballast

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <functional>
+#include <initializer_list>
+
+#include "io/config/scalars.h"
+
+// Ties a key to the member that holds its value. A binding refers to that member, and must not outlive it.
+namespace ballast::config {
+
+struct Binding {
+  std::function<void(const Value&)> read;  // throws BadValue
+  std::function<std::string()> write;      // YAML on one line; empty if unset
+  std::string form;                        // what may be written, for the manual
+};
+
+// How values of one type are read and written.
+template <typename T>
+struct Codec {
+  std::function<T(const Value&)> read;
+  std::function<std::string(const T&)> write;
+  std::string form;
+};
+
+template <typename T, typename Member>
+Binding held_in(Member& member, const Codec<T>& codec) {
+  return {[&member, read = codec.read](const Value& value) { member = read(value); },
+          [&member, write = codec.write] { return write(member); }, codec.form};
+}
+
+// An empty member is unset, or is written as `word` if there is one.
+template <typename T>
+Binding held_in(std::optional<T>& member, const Codec<T>& codec, std::string_view word = "") {
+  const auto read = [&member, word, read_value = codec.read](const Value& value) {
+    try {
+      member = is_one_of(value, word) ? std::nullopt : std::optional(read_value(value));
+    } catch (const BadValue& error) {
+      if (word.empty()) throw;
+      throw BadValue(std::string(error.what()) + " It may also be " + std::string(word) + ".");
+    }
+  };
+  return {read, [&member, word, write = codec.write] { return member ? write(*member) : std::string(word); },
+          word.empty() ? codec.form : std::string(word) + ", " + codec.form};
+}
+
+// A single value stands for a list of one. An empty list is written as `when_empty`, and "auto" reads as one.
+template <typename T>
+Binding listed_in(std::vector<T>& member, const Codec<T>& codec, std::string_view when_empty) {
+  const auto read = [&member, when_empty, read_item = codec.read](const Value& value) {
+    member.clear();
+    if (value.is(Value::Kind::list)) {
+      for (const Value& item : value.items) member.push_back(read_item(item));
+    } else if (when_empty != "auto" || !is_one_of(value, "auto")) {
+      member.push_back(read_item(value));
+    }
+  };
+  const auto write = [&member, when_empty, write_item = codec.write] {
+    std::string text;
+    for (const T& item : member) text += (text.empty() ? "[" : ", ") + write_item(item);
+    return member.empty() ? std::string(when_empty) : text + "]";
+  };
+  return {read, write, (when_empty == "auto" ? "auto, " : "") + codec.form + " or a list"};
+}
+
+struct Range {
+  double lowest;
+  double highest;
+  std::string_view words;
+};
+
+Codec<bool> flag();
+Codec<int64_t> integer(int64_t lowest, int64_t highest = 1'000'000'000);
+Codec<double> number(Range range);
+Codec<double> count_or_share();  // a whole number, or a fraction below 1
+Codec<int64_t> size();
+Codec<std::string> text();
+Codec<std::string> output_path();
+Codec<std::string> input_path();
+Codec<std::string> folder_or_hub_name();
+Codec<std::string> template_or_its_file();
+
+// Each option is a list of space-separated spellings, of which the first is the one written.
+Codec<int> choice_by_index(std::initializer_list<std::string_view> options);
+
+// The options are in the order of the enumeration's values.
+template <typename Enum>
+Codec<Enum> choice(std::initializer_list<std::string_view> options) {
+  const Codec<int> index = choice_by_index(options);
+  return {[read = index.read](const Value& value) { return static_cast<Enum>(read(value)); },
+          [write = index.write](Enum option) { return write(static_cast<int>(option)); }, index.form};
+}
+
+}  // namespace ballast::config

@@ -1,0 +1,61 @@
+#include "io/config/config.h"
+
+#include <cstdlib>
+
+#include "io/config/reading.h"
+#include "io/error.h"
+#include "io/log.h"
+
+namespace ballast {
+namespace {
+
+using config::Layer;
+using config::Reading;
+using config::Value;
+
+Value read_defaults(Reading& reading) {
+  const char* path = std::getenv("BALLAST_DEFAULTS");
+  if (path == nullptr || *path == '\0') return {};
+  try {
+    return config::read_document(path, Layer::defaults, reading.problems);
+  } catch (const InputError& error) {
+    throw InputError("BALLAST_DEFAULTS: {}", error.what());
+  }
+}
+
+Value read_layers(const ConfigSource& source, Reading& reading) {
+  Value root = read_defaults(reading);
+  config::overlay(root, config::read_document(source.file, Layer::file, reading.problems));
+  reading.file = root.place;
+  for (const std::string& assignment : source.overrides) {
+    config::apply_override(root, assignment, reading.file.origin->folder, reading.problems);
+  }
+  return root;
+}
+
+void retune(Config& settings) {
+  // The micro-batch is a factor of the default global batch, which affects the result.
+  if (!settings.loop.global_batch_size) {
+    settings.loop.gradient_accumulation_steps *= settings.tuning.micro_batch_size.value_or(1);
+  }
+  settings.tuning = {};
+}
+
+}  // namespace
+
+Config load_config(const ConfigSource& source, ConfigUse use) {
+  Reading reading;
+  config::Draft draft;
+  config::read_keys(read_layers(source, reading), config::key_table(draft), reading);
+  Config settings = config::resolve(std::move(draft), use, reading);
+  reading.problems.throw_if_any();
+  settings.file = fs::absolute(source.file);
+  if (source.retune) retune(settings);
+
+  std::string names;
+  for (const std::string& name : reading.without_effect) names += (names.empty() ? "" : ", ") + name;
+  if (!names.empty()) log::info("These settings have no effect here: {}.", names);
+  return settings;
+}
+
+}  // namespace ballast

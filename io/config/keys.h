@@ -1,0 +1,73 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "io/config/binding.h"
+#include "io/config/config.h"
+
+// The one table of keys, from which the parser, to_yaml, result_settings and the manual all work.
+namespace ballast::config {
+
+enum class Adapter { lora, qlora };
+enum class Strategy { no, steps, epoch };
+enum class TemplateSource { tokenizer_default, jinja };
+
+struct IntervalKeys {
+  std::optional<double> steps;
+  std::optional<int64_t> per_epoch;
+  std::optional<Strategy> strategy;
+};
+
+// A config as its keys state it. A key that is a member of Config is held there; the others wait for resolve().
+struct Draft {
+  Config config;
+  std::optional<Adapter> adapter;
+  bool load_in_4bit = false;
+  bool load_in_8bit = false;
+  LoraConfig lora;
+  std::optional<int64_t> lora_rank;
+  std::optional<double> lora_alpha;
+  Auto<bool> bf16;
+  bool fp16 = false;
+  std::optional<bool> bfloat16;
+  std::optional<bool> float16;
+  std::optional<bool> float32;
+  std::optional<TemplateSource> chat_template;
+  IntervalKeys evaluation;
+  IntervalKeys saving;
+};
+
+enum class Role {
+  result,     // honoured, and a resumed run must keep it
+  honoured,   // honoured, and it may change, or the trainer checks it
+  no_effect,  // named in one notice
+  refused,    // unless its value is the neutral one
+};
+
+struct Key {
+  // Dotted names, space-separated. An honoured key's are spellings of one setting; other keys' may end in *.
+  std::string_view names;
+  Role role = Role::honoured;
+  Binding binding;
+  std::string_view note;  // its meaning; why it has no effect; or what to use instead
+
+  // Only for a list of mappings: the keys of one item, which is made if it is missing, and the number of items.
+  std::function<std::vector<Key>(size_t index)> item_keys;
+  size_t item_count = 0;
+
+  std::string_view name() const { return names.substr(0, names.find(' ')); }
+  bool is_honoured() const { return role == Role::result || role == Role::honoured; }
+};
+
+// The keys refer to the draft.
+std::vector<Key> key_table(Draft& draft);
+
+// The table's rows that aren't honoured, for the top level, a data set and a node group.
+enum class Scope { top, dataset, node_group };
+void add_other_keys(std::vector<Key>& keys, Scope scope);
+
+// The table as Markdown, for docs/config.md.
+std::string key_reference();
+
+}  // namespace ballast::config

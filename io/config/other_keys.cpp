@@ -1,0 +1,184 @@
+// The rows of the key table that Ballast knows and doesn't honour.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "io/config/keys.h"
+
+namespace ballast::config {
+namespace {
+
+using Kind = Value::Kind;
+using enum Scope;
+
+struct Harmless {
+  Scope scope;
+  std::string_view names;
+  std::string_view reason;
+};
+
+struct Unsupported {
+  Scope scope;
+  std::string_view names;
+  std::string_view remedy;
+  std::string_view neutral = "false";  // space-separated values that ask for nothing
+};
+
+constexpr auto harmless = std::to_array<Harmless>({
+    {top,
+     "attn_implementation flash_attention flash_attn_* flash_optimum xformers_attention sdp_attention sdpa_varlen "
+     "flex_attention flex_attn_compile_kwargs eager_attention sage_attention fused_attn_kernel liger_* "
+     "cut_cross_entropy chunked_cross_entropy chunked_cross_entropy_num_chunks lora_mlp_kernel lora_qkv_kernel "
+     "lora_o_kernel lora_embedding_kernel unsloth_* use_kernels torch_compile torch_compile_* tf32 nf4_backend",
+     "Ballast chooses its own kernels."},
+    {top,
+     "gradient_checkpointing_kwargs selective_checkpointing layer_offloading tiled_mlp tiled_mlp_* eval_batch_size "
+     "auto_find_batch_size device_map max_memory gpu_memory_limit low_cpu_mem_usage lora_on_cpu "
+     "qlora_sharded_model_loading experimental_skip_move_to_device embeddings_skip_upcast gc_steps gc_collect_steps "
+     "torch_empty_cache_steps torchdistx_path",
+     "The plan places everything in memory."},
+    {top,
+     "pad_to_sequence_len pad_to_multiple_of batch_flattening max_packed_sequence_len sample_packing_group_size "
+     "sample_packing_bin_size sample_packing_eff_est sample_packing_mp_start_method multipack_real_batches "
+     "total_num_tokens total_supervised_tokens dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor "
+     "dataset_keep_in_memory num_dataset_shards_to_save remove_unused_columns",
+     "Ballast packs and loads data in its own way."},
+    {top,
+     "use_wandb wandb_* use_mlflow mlflow_* hf_mlflow_log_artifacts use_comet comet_* use_tensorboard use_trackio "
+     "trackio_* use_otel_metrics otel_* report_to include_tokens_per_second include_tkps logging_nan_inf_filter "
+     "profiler_steps profiler_steps_start debug",
+     "Metrics go to metrics.jsonl."},
+    {top,
+     "eval_on_start eval_table_size eval_max_new_tokens eval_table_max_new_tokens do_causal_lm_eval "
+     "eval_causal_lm_metrics do_bench_eval bench_dataset bench_split metric_for_best_model greater_is_better "
+     "generate_samples num_generation_samples generation_* gradio_* loss_watchdog_patience",
+     "Evaluation measures the loss only."},
+    {top,
+     "model_type type_of_model tokenizer_type tokenizer_use_fast is_llama_derived_model is_mistral_derived_model "
+     "is_qwen_derived_model is_falcon_derived_model base_model_ignore_patterns lora_fan_in_fan_out trust_remote_code",
+     "The model's own files say what it is, and none of its code is run."},
+    {top, "hub_model_id hub_strategy hub_revision push_dataset_to_hub hf_use_auth_token",
+     "Nothing is uploaded, and downloads use HF_TOKEN."},
+    {top, "auto_resume_from_checkpoints save_safetensors save_only_model save_first_step tokenizer_save_jinja_files",
+     "A run always resumes, from checkpoints in Ballast's format."},
+    {top, "local_rank world_size ddp ddp_* use_ray ray_* resources_per_worker", "Ranks come from MPI or Slurm."},
+    {top, "strict", "Keys are always checked."},
+    {dataset, "trust_remote_code preprocess_shards", "Ballast reads the file itself."},
+});
+
+constexpr auto unsupported = std::to_array<Unsupported>({
+    {top, "deepspeed deepcompile fsdp fsdp_config fsdp_version fsdp_final_state_dict_type",
+     "Remove it: Ballast shards by itself, as `sharding` and `offload` say."},
+    {top, "tensor_parallel_size context_parallel_size sequence_parallel_degree dp_shard_size dp_replicate_size",
+     "Remove it, and use `sharding`; long rows fit through `offload` and `mlp_tile_tokens`.", "1"},
+    {top,
+     "special_tokens tokens added_tokens_overrides resize_token_embeddings_to_32x shrink_embeddings "
+     "fix_untrained_tokens",
+     "Remove it, or use a `base_model` whose tokenizer and embeddings are already as you want them."},
+    {top, "tokenizer_config tokenizer_use_mistral_common base_model_config",
+     "Remove it, and put those files in the folder of `base_model`."},
+    {top, "tokenizer_legacy", "Remove it: the model's tokenizer is used as it was saved.", ""},
+    {top, "model_config overrides_of_model_config model_kwargs overrides_of_model_kwargs rope_scaling",
+     "Make the change in config.json, in a copy of the model's folder."},
+    {top, "lora_modules_to_save peft_trainable_token_indices",
+     "Remove it to leave those weights frozen, or remove `adapter` to train them all."},
+    {top, "unfrozen_parameters lisa_*", "Remove it to train all the weights, or use `adapter: lora`."},
+    {top,
+     "peft peft_use_dora peft_layers_to_transform peft_layers_pattern peft_layer_replication lora_target_parameters "
+     "lora_rank_pattern lora_alpha_pattern loraplus_lr_ratio loraplus_lr_embedding relora relora_* mixlora_*",
+     "Remove it to train plain LoRA on `lora_target_modules`."},
+    {top, "peft_init_lora_weights", "Remove it, or start from an adapter with `lora_model_dir`.", "true"},
+    {top, "merge_lora", "Remove it, and after training run `ballast consolidate --merge`."},
+    {top, "gptq gptq_* bnb_config_kwargs qat quantization model_quantization_config",
+     "Use an unquantised model, with `load_in_4bit` or `load_in_8bit`."},
+    {top, "fp8 fp8_*", "Use `bf16`."},
+    {top, "test_datasets", "Use `val_set_size`."},
+    {top, "pretraining_dataset streaming", "List files on disk under `datasets`."},
+    {top, "default_system_message chat_template_kwargs eot_tokens",
+     "Remove it, and put the change in the records or in `chat_template_jinja`."},
+    {top, "group_by_length curriculum_sampling sample_packing_sequentially shuffle_before_merging_datasets",
+     "Remove it: `sample_packing` avoids padding, and `shuffle: false` keeps file order."},
+    {top, "dataset_exact_deduplication min_sample_len dataset_shard_num dataset_shard_idx",
+     "Remove it, and filter the data beforehand."},
+    {top, "excess_length_strategy", "Remove it to drop long samples, or raise `sequence_len`.", "drop"},
+    {top, "eval_sequence_len", "Use `sequence_len`, which evaluation follows."},
+    {top, "dataloader_drop_last", "Remove it: an epoch's short last batch is trained."},
+    {top, "batch_size", "Use `global_batch_size`, which counts the rows of all ranks."},
+    {top, "optim_args optim_target_modules embedding_lr embedding_lr_scale lr_groups adam_beta3 adam_epsilon2",
+     "Remove it, and use `learning_rate`, `adam_beta1`, `adam_beta2` and `adam_epsilon`."},
+    {top, "lr_scheduler_kwargs lr_quadratic_warmup cosine_constant_lr_ratio lr_div_factor jagged_restart_*",
+     "Remove it, and use `lr_scheduler`, `warmup_steps` and `cosine_min_lr_ratio`."},
+    {top, "neftune_noise_alpha noisy_embedding_alpha", "Remove it; `lora_dropout` also regularises.", "false 0"},
+    {top,
+     "rl rl_beta trl dpo_* orpo_alpha kto_* reward_model process_reward_model use_dft use_eaft use_pose s2_attention "
+     "scaling_softmax reinit_weights trainer_cls",
+     "Remove it: Ballast does supervised fine-tuning of the model as it is."},
+    {top, "resume_from_checkpoint", "Remove it: the same command resumes from the newest checkpoint in `output_dir`."},
+    {top, "early_stopping_patience load_best_model_at_end loss_watchdog_threshold",
+     "Remove it, limit the run with `max_steps`, and give the checkpoint that you prefer to `ballast consolidate`.",
+     "false 0"},
+    {top, "slurm elastic cluster.setup cluster.env cluster.launcher_args cluster.rank_wrapper",
+     "Remove it, and start `ballast train` with srun or mpirun from your own script."},
+    {dataset, "data_files name revision", "Give each file on disk as the `path` of an item of `datasets`."},
+    {dataset, "shards shards_idx weight", "Remove it, and select the records beforehand.", "1"},
+    {dataset, "chat_template_jinja", "Set `chat_template_jinja` at the top level, for all the data sets."},
+    {dataset,
+     "conversation field field_human field_model input_format input_transform field_thinking template_thinking_key "
+     "split_thinking drop_system_message",
+     "Remove it, and convert the records to `messages` for `type: chat_template`."},
+    {dataset, "message_field_training message_field_training_detail train_on_eot",
+     "Use `roles_to_train` and `train_on_eos`, or records of `input_ids` and `labels`."},
+    {node_group, "partition constraint gres", "Remove it, and give it to sbatch or srun yourself."},
+});
+
+bool is_neutral(const Value& value, std::string_view neutral) {
+  if (value.is(Kind::scalar)) return is_one_of(value, neutral);
+  return std::ranges::all_of(value.items, [](const Value& item) { return item.is(Kind::null); });
+}
+
+Key refusal_of(const Unsupported& row) {
+  const auto read = [row](const Value& value) {
+    if (!is_neutral(value, row.neutral))
+      throw BadValue(fmt::format("is not supported in this version. {}", row.remedy));
+  };
+  return {row.names, Role::refused, {.read = read, .form = std::string(row.neutral)}, row.remedy};
+}
+
+void check_plugins(const Value& plugins) {
+  if (!plugins.is(Kind::list)) reject(plugins, "a list");
+  for (const Value& plugin : plugins.items) {
+    if (plugin.text.ends_with(".LigerPlugin") || plugin.text.ends_with(".CutCrossEntropyPlugin")) continue;
+    reject(plugin, "only Liger and Cut Cross Entropy, which leave the result as it is: no plugin is run");
+  }
+}
+
+constexpr std::string_view roles_remedy = "Unless it renames nothing, remove it, and rename the roles in the records.";
+
+void check_roles(const Value& roles) {
+  const auto renames_nothing = [](const Value& role) {
+    return role.is(Kind::list) && role.items.size() == 1 && role.items.front().text == role.key;
+  };
+  if (roles.is(Kind::mapping) && std::ranges::all_of(roles.items, renames_nothing)) return;
+  throw BadValue(fmt::format("is not supported in this version. {}", roles_remedy));
+}
+
+}  // namespace
+
+void add_other_keys(std::vector<Key>& keys, Scope scope) {
+  for (const Harmless& row : harmless) {
+    if (row.scope == scope) keys.push_back({row.names, Role::no_effect, {.read = [](const Value&) {}}, row.reason});
+  }
+  if (scope == top) {
+    keys.push_back({"plugins",
+                    Role::no_effect,
+                    {.read = check_plugins},
+                    "Liger and Cut Cross Entropy only choose kernels. Other plugins are refused."});
+  }
+  for (const Unsupported& row : unsupported) {
+    if (row.scope == scope) keys.push_back(refusal_of(row));
+  }
+  if (scope == dataset) keys.push_back({"roles", Role::refused, {.read = check_roles}, roles_remedy});
+}
+
+}  // namespace ballast::config

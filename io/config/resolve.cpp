@@ -1,0 +1,256 @@
+// The rules that span several keys.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "io/config/reading.h"
+
+namespace ballast::config {
+namespace {
+
+constexpr double default_save_steps = 500;  // transformers'
+
+// Of two keys that contradict each other, whether the first stands. The later layer wins; within one, it is a problem.
+bool prevails(Reading& reading, std::string_view key, std::string_view rival,
+              std::string_view remedy = "Keep one of them.") {
+  const Place& place = reading.place_of(rival);
+  const Layer layer = reading.place_of(key).layer();
+  if (layer == place.layer()) reading.refuse(key, fmt::format("contradicts {} at {}. {}", rival, place.text(), remedy));
+  return layer >= place.layer();
+}
+
+void require(Reading& reading, std::string_view key, std::string_view remedy) {
+  if (!reading.has(key)) reading.refuse(key, fmt::format("is missing. {}", remedy));
+}
+
+void note_no_effect(Reading& reading, std::string_view keys, std::string_view reason) {
+  std::string names;
+  for (const std::string_view key : words_of(keys)) {
+    if (reading.has(key)) names += fmt::format("{}{}", names.empty() ? "" : " and ", key);
+  }
+  if (!names.empty()) reading.without_effect.push_back(fmt::format("{} ({})", names, reason));
+}
+
+Auto<Precision> precision_of(const Draft& draft, Reading& reading) {
+  struct Request {
+    bool made;
+    std::string_view key;
+    Precision precision;
+  };
+  // Within a layer the first request wins, as in Axolotl.
+  std::optional<Request> chosen;
+  for (const Request& request :
+       {Request{draft.bf16 == true, "bf16", Precision::bf16},
+        Request{draft.bfloat16 == true, "bfloat16", Precision::bf16}, Request{draft.fp16, "fp16", Precision::fp16},
+        Request{draft.float16 == true, "float16", Precision::fp16},
+        Request{draft.float32 == true, "float32", Precision::fp32}}) {
+    if (!request.made) continue;
+    if (!chosen || reading.place_of(request.key).layer() > reading.place_of(chosen->key).layer()) {
+      chosen = request;
+    } else if (request.precision != chosen->precision) {
+      note_no_effect(reading, request.key, fmt::format("{} is true", chosen->key));
+    }
+  }
+  if (chosen) return chosen->precision;
+  return draft.bf16 == false ? Auto<Precision>(Precision::fp32) : std::nullopt;
+}
+
+Quantization quantization_of(const Draft& draft, Reading& reading) {
+  const bool qlora = draft.adapter == Adapter::qlora;
+  bool nf4 = qlora || draft.load_in_4bit;
+  const std::string_view nf4_key = qlora ? "adapter" : "load_in_4bit";
+  constexpr std::string_view remedy = "`qlora` means 4 bits; for other weights use `adapter: lora`.";
+  if (nf4 && draft.load_in_8bit) {
+    nf4 = !prevails(reading, "load_in_8bit", nf4_key, qlora ? remedy : "Keep one of them.");
+  } else if (qlora && !draft.load_in_4bit && reading.has("load_in_4bit")) {
+    nf4 = !prevails(reading, "load_in_4bit", "adapter", remedy);
+  }
+  if (!nf4 && !draft.load_in_8bit) return Quantization::none;
+  if (!reading.has("adapter")) {
+    reading.refuse(nf4 ? "load_in_4bit" : "load_in_8bit",
+                   "quantised weights cannot be trained. Add `adapter: lora`, or remove this key.");
+  }
+  return nf4 ? Quantization::nf4 : Quantization::int8;
+}
+
+bool is_module_name(std::string_view name) {
+  return std::ranges::all_of(name, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.'; });
+}
+
+std::optional<LoraConfig> lora_of(const Draft& draft, Reading& reading) {
+  if (!reading.has("adapter")) {
+    if (reading.has("lora_model_dir")) reading.refuse("lora_model_dir", "needs an adapter. Add `adapter: lora`.");
+    if (draft.lora_rank || draft.lora_alpha || draft.lora != LoraConfig{}) {
+      reading.without_effect.emplace_back("the LoRA settings (without `adapter`, all the weights are trained)");
+    }
+    return std::nullopt;
+  }
+  LoraConfig lora = draft.lora;
+  lora.rank = draft.lora_rank.value_or(0);
+  lora.alpha = draft.lora_alpha.value_or(0);
+  if (std::erase(lora.target_modules, "all-linear") > 0) lora.target_linear = true;
+  if (!std::ranges::all_of(lora.target_modules, is_module_name)) {
+    reading.refuse("lora_target_modules", "takes names, not patterns. List them like `[q_proj, v_proj]`.");
+  }
+  if (!draft.adapter || reading.has("lora_model_dir")) return lora;
+  require(reading, "lora_r", "An adapter needs its rank, such as `lora_r: 16`.");
+  require(reading, "lora_alpha", "An adapter needs its scale, such as `lora_alpha: 32`.");
+  if (!lora.target_linear && lora.target_modules.empty()) {
+    reading.refuse("adapter", "has no targets. Add `lora_target_linear: true`, or list `lora_target_modules`.");
+  }
+  return lora;
+}
+
+struct IntervalNames {
+  std::string_view steps;
+  std::string_view per_epoch;
+  std::string_view strategy;
+};
+
+Interval interval_of(IntervalKeys keys, IntervalNames names, std::optional<double> default_steps, Reading& reading) {
+  if (keys.steps == 0.0) keys.steps.reset();
+  if (keys.per_epoch == 0) keys.per_epoch.reset();
+  if (keys.steps && keys.per_epoch) {
+    if (prevails(reading, names.steps, names.per_epoch)) {
+      keys.per_epoch.reset();
+    } else {
+      keys.steps.reset();
+    }
+  }
+  const Interval stated{keys.steps, keys.per_epoch};
+  const bool is_stated = keys.steps || keys.per_epoch;
+  if (!keys.strategy || (keys.strategy == Strategy::epoch && keys.per_epoch == 1)) return stated;
+  if (keys.strategy == Strategy::steps) {
+    if (is_stated) return stated;
+    if (!default_steps) require(reading, names.steps, fmt::format("`{}: steps` needs it.", names.strategy));
+    return {.steps = default_steps};
+  }
+  if (is_stated && prevails(reading, keys.steps ? names.steps : names.per_epoch, names.strategy)) return stated;
+  return keys.strategy == Strategy::no ? Interval{.never = true} : Interval{.per_epoch = 1};
+}
+
+void resolve_loop(Draft& draft, Reading& reading) {
+  LoopConfig& loop = draft.config.loop;
+  if (loop.max_steps <= 0) loop.max_steps.reset();
+  if (loop.logging.steps == 0.0) reading.refuse("logging_steps", "cannot be 0. Use 1 or more, or a share below 1.");
+  loop.saving =
+      interval_of(draft.saving, {"save_steps", "saves_per_epoch", "save_strategy"}, default_save_steps, reading);
+  loop.evaluation =
+      interval_of(draft.evaluation, {"eval_steps", "evals_per_epoch", "eval_strategy"}, loop.logging.steps, reading);
+  if (draft.config.data.val_set_size == 0) note_no_effect(reading, "eval_steps evals_per_epoch", "no `val_set_size`");
+  if (loop.global_batch_size && loop.gradient_accumulation_steps != 1) {
+    note_no_effect(reading, "gradient_accumulation_steps", "`global_batch_size` is set");
+  }
+}
+
+void resolve_optimizer(OptimizerConfig& optimizer, ConfigUse use, Reading& reading) {
+  using Schedule = OptimizerConfig::Schedule;
+  if (use == ConfigUse::train) require(reading, "learning_rate", "Add it, such as `learning_rate: 2e-4` for LoRA.");
+  if (optimizer.warmup_steps && optimizer.warmup_ratio) {
+    const bool idle_ratio = optimizer.warmup_ratio == 0.0 &&
+                            reading.place_of("warmup_ratio").layer() == reading.place_of("warmup_steps").layer();
+    if (idle_ratio || prevails(reading, "warmup_steps", "warmup_ratio")) {
+      optimizer.warmup_ratio.reset();
+    } else {
+      optimizer.warmup_steps.reset();
+    }
+  }
+  if (optimizer.schedule == Schedule::constant && (optimizer.warmup_steps > 0 || optimizer.warmup_ratio > 0.0)) {
+    note_no_effect(reading, "warmup_steps warmup_ratio", "`constant` has no warm-up, unlike `constant_with_warmup`");
+  }
+  if (optimizer.schedule != Schedule::cosine && optimizer.cosine_min_lr_ratio != 0) {
+    note_no_effect(reading, "cosine_min_lr_ratio", "the schedule is not `cosine`");
+  }
+  const OptimizerConfig usual;
+  if (optimizer.kind == OptimizerConfig::Kind::adafactor &&
+      (optimizer.beta1 != usual.beta1 || optimizer.beta2 != usual.beta2 || optimizer.epsilon != usual.epsilon)) {
+    note_no_effect(reading, "adam_beta1 adam_beta2 adam_epsilon", "the optimizer is Adafactor");
+  }
+}
+
+void resolve_template(Draft& draft, Reading& reading) {
+  std::string& source = draft.config.data.chat_template_jinja;
+  if (draft.chat_template == TemplateSource::jinja) {
+    require(reading, "chat_template_jinja", "`chat_template: jinja` needs the template, or its file.");
+  }
+  if (draft.chat_template == TemplateSource::tokenizer_default && !source.empty() &&
+      prevails(reading, "chat_template", "chat_template_jinja")) {
+    source.clear();
+  }
+}
+
+void check_datasets(const DataConfig& data, ConfigUse use, Reading& reading) {
+  if (use != ConfigUse::plan)
+    require(reading, "datasets", "Add `datasets: [{path: chats.jsonl, type: chat_template}]`.");
+  for (size_t index = 0; index < data.datasets.size(); ++index) {
+    const fs::path& path = data.datasets[index].path;
+    const std::string item = fmt::format("datasets.{}.", index);
+    require(reading, item + "path", "Name the file that holds the data.");
+    std::error_code error;
+    if (use != ConfigUse::plan && !path.empty() && !fs::exists(path, error)) {
+      reading.refuse(item + "path",
+                     fmt::format("cannot find {}{}. Give the path of a file on disk.", text_of(path),
+                                 path.is_absolute() ? ""
+                                                    : " in the working folder or beside the config, and data sets "
+                                                      "on the hub are not supported in this version"));
+    }
+    if (!data.chat_template_jinja.empty() && reading.has(item + "chat_template") &&
+        reading.place_of(item + "chat_template").layer() >= reading.place_of("chat_template_jinja").layer()) {
+      reading.refuse(item + "chat_template", "contradicts chat_template_jinja, which all data sets use. Remove one.");
+    }
+  }
+}
+
+void check_shares(const std::vector<double>& shares, std::string_view key, Reading& reading) {
+  if (!shares.empty() && std::ranges::max(shares) == 0) reading.refuse(key, "are all 0. Give some rank a share.");
+}
+
+void check_hardware(const Config& config, Reading& reading) {
+  check_shares(config.tuning.batch_shares, "batch_shares", reading);
+  check_shares(config.tuning.state_shares, "state_shares", reading);
+  if (config.hardware.simulated_gpu.empty()) reading.refuse("simulated_gpu", "names no GPU. Use one like a100-80gb.");
+  for (size_t index = 0; index < config.hardware.nodes.size(); ++index) {
+    require(reading, fmt::format("cluster.nodes.{}.gpu", index), "Name the model, such as `gpu: a100-80gb`.");
+    require(reading, fmt::format("cluster.nodes.{}.host_memory", index), "Add it, such as `host_memory: 256GiB`.");
+  }
+}
+
+IntervalKeys keys_of(const Interval& interval) {
+  return {interval.steps, interval.per_epoch, interval.never ? std::optional(Strategy::no) : std::nullopt};
+}
+
+}  // namespace
+
+Config resolve(Draft draft, ConfigUse use, Reading& reading) {
+  Config& config = draft.config;
+  require(reading, "base_model", "Give the model's folder, or its name on the hub.");
+  config.precision = precision_of(draft, reading);
+  config.quantization = quantization_of(draft, reading);
+  config.lora = lora_of(draft, reading);
+  resolve_template(draft, reading);
+  check_datasets(config.data, use, reading);
+  resolve_optimizer(config.optimizer, use, reading);
+  resolve_loop(draft, reading);
+  check_hardware(config, reading);
+  return std::move(config);
+}
+
+Draft draft_of(const Config& config) {
+  Draft draft{.config = config};
+  draft.load_in_4bit = config.quantization == Quantization::nf4;
+  draft.load_in_8bit = config.quantization == Quantization::int8;
+  if (config.lora) {
+    draft.adapter = draft.load_in_4bit ? Adapter::qlora : Adapter::lora;
+    draft.lora = *config.lora;
+    if (config.lora->rank > 0) draft.lora_rank = config.lora->rank;
+    if (config.lora->alpha > 0) draft.lora_alpha = config.lora->alpha;
+  }
+  if (config.precision) draft.bf16 = config.precision == Precision::bf16;
+  draft.fp16 = config.precision == Precision::fp16;
+  draft.evaluation = keys_of(config.loop.evaluation);
+  draft.saving = keys_of(config.loop.saving);
+  return draft;
+}
+
+}  // namespace ballast::config

@@ -1,0 +1,126 @@
+// What is written from the key table: a config's YAML, its result settings, and the manual's list of keys.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "io/config/reading.h"
+#include "io/hash.h"
+
+namespace ballast::config {
+namespace {
+
+using Keys = std::vector<Key>;
+
+std::string yaml_of(const Keys& keys, const std::string& margin);
+
+std::string yaml_of_items(const Key& key, const std::string& margin) {
+  std::string yaml;
+  for (size_t index = 0; index < key.item_count; ++index) {
+    std::string item = yaml_of(key.item_keys(index), margin + "    ");
+    item.at(margin.size() + 2) = '-';
+    yaml += item;
+  }
+  return yaml;
+}
+
+// The keys of a section, such as `offload`, are next to each other in the table.
+std::string yaml_of(const Keys& keys, const std::string& margin) {
+  std::string yaml;
+  std::string_view open_section;
+  for (const Key& key : keys) {
+    if (!key.is_honoured()) continue;
+    const size_t leaf = key.name().find('.') + 1;
+    const std::string_view section = key.name().substr(0, leaf);
+    const std::string indent = section.empty() ? margin : margin + "  ";
+    const std::string value = key.item_keys ? yaml_of_items(key, indent) : key.binding.write();
+    if (value.empty()) continue;
+    if (!section.empty() && section != open_section)
+      yaml += fmt::format("{}{}:\n", margin, section.substr(0, leaf - 1));
+    open_section = section;
+    yaml += fmt::format("{}{}:{}", indent, key.name().substr(leaf), key.item_keys ? "\n" + value : " " + value + "\n");
+  }
+  return yaml;
+}
+
+void collect_results(const Keys& keys, const std::string& prefix, std::map<std::string, std::string>& settings) {
+  for (const Key& key : keys) {
+    const std::string name = prefix + std::string(key.name());
+    for (size_t index = 0; index < key.item_count; ++index) {
+      collect_results(key.item_keys(index), fmt::format("{}.{}.", name, index), settings);
+    }
+    if (key.role != Role::result) continue;
+    const std::string value = key.binding.write();
+    settings[name] = value.empty() ? "null" : value;
+  }
+}
+
+void make_set(std::vector<std::string>& names) {
+  std::ranges::sort(names);
+  names.erase(std::ranges::unique(names).begin(), names.end());
+}
+
+std::string as_code(std::string_view words, std::string_view prefix = "") {
+  std::string list;
+  for (const std::string_view word : words_of(words)) {
+    list += fmt::format("{}`{}{}`", list.empty() ? "" : ", ", prefix, word);
+  }
+  return list;
+}
+
+struct Tables {
+  std::string honoured;
+  std::string no_effect;
+  std::string refused;
+};
+
+void add_rows(const Keys& keys, const std::string& prefix, Tables& tables) {
+  for (const Key& key : keys) {
+    const std::string names = as_code(key.names, prefix);
+    if (key.role == Role::no_effect) {
+      tables.no_effect += fmt::format("| {} | {} |\n", names, key.note);
+    } else if (key.role == Role::refused) {
+      tables.refused += fmt::format("| {} | {} | {} |\n", names, as_code(key.binding.form), key.note);
+    } else {
+      const bool has_default = !key.item_keys && !key.note.ends_with("Required.");
+      tables.honoured += fmt::format("| {}{} | {} | {} | {} |\n", names, key.role == Role::result ? " †" : "",
+                                     key.binding.form, has_default ? as_code(key.binding.write()) : "", key.note);
+    }
+    if (key.item_keys) add_rows(key.item_keys(0), fmt::format("{}{}.N.", prefix, key.name()), tables);
+  }
+}
+
+}  // namespace
+
+std::string key_reference() {
+  Draft defaults;
+  Tables tables;
+  add_rows(key_table(defaults), "", tables);
+  return fmt::format(
+      "### Honoured\n\n| Key | Value | Default | Meaning |\n|---|---|---|---|\n{}\n"
+      "### No effect here\n\n| Keys | Why |\n|---|---|\n{}\n"
+      "### Refused\n\n| Keys | Unless empty, or | Instead |\n|---|---|---|\n{}",
+      tables.honoured, tables.no_effect, tables.refused);
+}
+
+}  // namespace ballast::config
+
+namespace ballast {
+
+std::string to_yaml(const Config& config) {
+  config::Draft draft = config::draft_of(config);
+  return config::yaml_of(config::key_table(draft), "");
+}
+
+std::map<std::string, std::string> result_settings(const Config& config) {
+  config::Draft draft = config::draft_of(config);
+  config::make_set(draft.lora.target_modules);
+  for (DatasetConfig& dataset : draft.config.data.datasets) config::make_set(dataset.roles_to_train);
+  // A template is too long to show in a list of differences.
+  std::string& source = draft.config.data.chat_template_jinja;
+  if (!source.empty()) source = fmt::format("template-{:016x}", checksum(source));
+  std::map<std::string, std::string> settings;
+  config::collect_results(config::key_table(draft), "", settings);
+  return settings;
+}
+
+}  // namespace ballast
