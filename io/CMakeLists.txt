@@ -13,4 +13,5 @@ pkg_check_modules(TEXT_LIBRARIES REQUIRED IMPORTED_TARGET libpcre2-8 libutf8proc
 ballast_library(io . config data hub jinja model tokenizer)
 target_link_libraries(ballast_io
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
-  PRIVATE Boost::headers CURL::libcurl OpenSSL::Crypto PkgConfig::TEXT_LIBRARIES simdjson::simdjson spdlog::spdlog yaml-cpp::yaml-cpp)
+  PRIVATE Boost::headers CURL::libcurl OpenSSL::Crypto PkgConfig::TEXT_LIBRARIES simdjson::simdjson spdlog::spdlog
+          yaml-cpp::yaml-cpp)

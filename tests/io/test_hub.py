@@ -10,10 +10,11 @@ import threading
 import time
 from pathlib import Path
 
-import places
 import pytest
-from fake_hub import NAME, FakeHub, Reply
 from huggingface_hub import hf_hub_download, scan_cache_dir
+
+import places
+from fake_hub import NAME, FakeHub, Reply
 
 FIRST, SECOND = "model-00001-of-00002.safetensors", "sub folder/model-00002-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -2,12 +2,13 @@
 
 import subprocess
 
-import places
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
+
+import places
 
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
