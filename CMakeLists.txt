@@ -15,6 +15,7 @@ option(BALLAST_TESTS "Build the tests" ON)
 include(cmake/targets.cmake)
 
 add_subdirectory(io)
+add_subdirectory(checkpoint)
 add_subdirectory(trainer)
 if(BALLAST_TESTS)
   enable_testing()

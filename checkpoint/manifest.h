@@ -6,11 +6,21 @@
 #include <string>
 #include <vector>
 
+#include "io/error.h"
 #include "io/model/safetensors.h"
 
 namespace ballast::checkpoint {
 
+// A checkpoint's file is missing, cut short, changed or another's. An older checkpoint may still be whole.
+class Damage : public InputError {
+ public:
+  Damage(const fs::path& file, std::string_view what)
+      : InputError("{} {}. Copy it again, or use another checkpoint.", text_of(file), what) {}
+};
+
 enum class ElementType { f32, u8 };
+
+constexpr int64_t element_bytes(ElementType type) { return type == ElementType::f32 ? 4 : 1; }
 
 // One flat array of a tensor's state: its master weights ("weight"), or a part of the optimizer's ("exp_avg").
 struct Array {

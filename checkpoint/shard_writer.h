@@ -20,8 +20,10 @@ struct HeldRange {
   std::function<std::span<const std::byte>(int64_t offset, int64_t size)> bytes;
 };
 
+constexpr int64_t shard_writer_bytes(int64_t ranges) { return (int64_t{8} << 20) + ranges * (8 << 10); }
+
 // Writes and syncs rank-NNNNN.h5 in `folder`. Refuses numbers that aren't finite. Returns a receipt, as opaque text,
-// for the rank that commits.
+// for the rank that commits. Any thread may call it. It copies no block, and needs shard_writer_bytes of memory.
 std::string write_shard(const fs::path& folder, int rank, const std::string& run_id, int64_t step,
                         std::span<const HeldRange> ranges);
 

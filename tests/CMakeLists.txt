@@ -15,6 +15,7 @@ function(ballast_tests library)
 endfunction()
 
 ballast_tests(io io io/*)
+ballast_tests(checkpoint checkpoint)
 
 # Small programs through which the Python tests compare one part of Ballast with its Python original.
 ballast_sources(probes probes)

@@ -1,0 +1,270 @@
+#include "checkpoint/claim.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <condition_variable>
+#include <csignal>
+#include <fstream>
+#include <mutex>
+#include <random>
+#include <sstream>
+
+#include "checkpoint/format.h"
+
+namespace ballast::checkpoint {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::string_view released = "released";
+constexpr auto poll_interval = 20ms;
+
+// Empty if the file can't be read. Opening it anew is what makes NFS fetch it again.
+std::string first_line(const fs::path& path) {
+  std::string line;
+  std::ifstream file(path);
+  std::getline(file, line);
+  return line;
+}
+
+std::string random_word() {
+  std::random_device entropy;
+  return fmt::format("{:08x}{:08x}", entropy(), entropy());
+}
+
+// Equal for two processes only if a process id means the same to both: a host name is not enough in containers.
+std::string process_space() {
+  std::error_code error;
+  const fs::path space = fs::read_symlink("/proc/self/ns/pid", error);
+  const std::string boot = first_line("/proc/sys/kernel/random/boot_id");
+  return error || boot.empty() ? random_word() : boot + "/" + text_of(space);
+}
+
+struct ProcessStatus {
+  std::string state = "?";
+  std::string start = "?";  // tells a process from a later one with the same id
+};
+
+ProcessStatus status_of(const std::string& process) {
+  const std::string line = first_line("/proc/" + process + "/stat");
+  if (line.empty()) return {};
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  ProcessStatus status;
+  fields >> status.state;
+  for (int field = 4; field <= 22; ++field) fields >> status.start;
+  return status;
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name[0] != '\0' ? name.data() : "unknown";
+}
+
+// A lease's one line.
+struct Holder {
+  std::string host;
+  pid_t process = 0;
+  std::string start;
+  std::string space;
+  std::string token;
+  std::string state;
+
+  explicit Holder(const std::string& lease) {
+    std::istringstream(lease) >> host >> process >> start >> space >> token >> state;
+  }
+};
+
+enum class Life { alive, gone, unknown };
+
+Life life_of(const Holder& holder) {
+  if (holder.state == released) return Life::gone;
+  if (holder.process <= 0 || holder.space != process_space()) return Life::unknown;
+  if (kill(holder.process, 0) != 0 && errno == ESRCH) return Life::gone;
+  const ProcessStatus status = status_of(std::to_string(holder.process));
+  if (status.start == "?") return Life::unknown;
+  return status.start == holder.start && status.state != "Z" ? Life::alive : Life::gone;
+}
+
+// Returns once the lease's holder is gone. One on this host may be on its way out, so it too gets time.
+void wait_for_vacancy(const fs::path& run_folder, const fs::path& lease, double patience) {
+  const std::string first = first_line(lease);
+  for (const Stopwatch waited;; std::this_thread::sleep_for(poll_interval)) {
+    const std::string now = first_line(lease);
+    const Holder holder(now);
+    const Life life = life_of(holder);
+    const bool out_of_time = waited.seconds() > patience;
+    if (life == Life::gone) return;
+    if ((now != first && !now.empty()) || (out_of_time && life == Life::alive)) {
+      throw InputError("{} is in use by another job: process {} on {}. Stop that job, or choose another output_dir.",
+                       text_of(run_folder), holder.process, holder.host);
+    }
+    if (out_of_time) return;
+  }
+}
+
+int64_t newest_generation(const fs::path& claims) {
+  int64_t newest = 0;
+  for (const fs::path& entry : entries_of(claims)) {
+    newest = std::max(newest, number_after("", text_of(entry.filename())).value_or(0));
+  }
+  return newest;
+}
+
+fs::path generation_folder(const fs::path& claims, int64_t generation) { return claims / std::to_string(generation); }
+
+std::string reading_prefix(const std::string& name) { return "reading-" + name + "."; }
+
+// Stands in the writer's folder while it decides whether to delete.
+std::string deciding_name(const std::string& name) { return "deciding-" + name; }
+
+}  // namespace
+
+Lease::Lease(fs::path path)
+    : path_(std::move(path)),
+      owner_(fmt::format("{} {} {} {} {} ", host_name(), getpid(), status_of("self").start, process_space(),
+                         random_word())) {
+  File::create(path_).write(fmt::format("{}{:<20}\n", owner_, 0));
+  renewer_ = std::jthread([this](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::condition_variable_any sleeper;
+    std::unique_lock lock(mutex);
+    for (int64_t beat = 1; !sleeper.wait_for(lock, stop, 1s, [&] { return stop.stop_requested(); }); ++beat) {
+      renew(std::to_string(beat));
+    }
+  });
+}
+
+Lease::~Lease() {
+  renewer_.request_stop();
+  renewer_.join();
+  renew(released);
+}
+
+bool Lease::is_ours() const { return first_line(path_).starts_with(owner_); }
+
+// In place and at one length, which works on a full disk. A renewal that fails is made good by the next.
+void Lease::renew(std::string_view state) const {
+  if (!is_ours()) return;
+  const int descriptor = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  const std::string line = fmt::format("{}{:<20}\n", owner_, state);
+  [[maybe_unused]] const ssize_t written = write(descriptor, line.data(), line.size());
+  close(descriptor);
+}
+
+Claim::Claim(fs::path run_folder, const Patience& patience) : run_folder_(std::move(run_folder)), patience_(patience) {
+  const fs::path claims = run_folder_ / claims_name;
+  make_folders(claims);
+  std::error_code error;
+  while (!lease_) {
+    const int64_t last = std::max(generation_, newest_generation(claims));
+    if (last > 0) {
+      wait_for_vacancy(run_folder_, generation_folder(claims, last) / "lease", patience.silent_writer_seconds);
+    }
+    generation_ = last + 1;
+    folder_ = generation_folder(claims, generation_);
+    const bool created = fs::create_directory(folder_, error);
+    if (error) {
+      throw InputError("cannot write in {}: {}. Choose an output_dir that you can write to.", text_of(run_folder_),
+                       error.message());
+    }
+    // A slow launch can make a number again that a later one has already cleared away.
+    if (created && newest_generation(claims) == generation_) lease_.emplace(folder_ / "lease");
+  }
+  for (const fs::path& entry : entries_of(claims)) {
+    if (number_after("", text_of(entry.filename())).value_or(generation_) >= generation_) continue;
+    const fs::path taken = scratch("old");
+    fs::rename(entry, taken, error);
+    fs::remove_all(error ? entry : taken, error);
+  }
+}
+
+Claim::~Claim() {
+  if (!lease_->is_ours()) return;
+  std::error_code ignored;
+  for (fs::directory_iterator at(folder_, ignored); at != fs::directory_iterator(); at.increment(ignored)) {
+    if (at->path() != lease_->path()) fs::remove_all(at->path(), ignored);
+  }
+}
+
+void Claim::check() const {
+  if (newest_generation(folder_.parent_path()) == generation_ && lease_->is_ours()) return;
+  throw Failure("another launch has taken over {}, or the folder was removed. This launch changes nothing more in it.",
+                text_of(run_folder_));
+}
+
+fs::path Claim::scratch(std::string_view name) { return folder_ / fmt::format("{}.{}.tmp", name, ++scratch_names_); }
+
+void Claim::move(const fs::path& from, const fs::path& to) const {
+  check();
+  std::error_code error;
+  fs::rename(from, to, error);
+  if (!error) return;
+  // NFS repeats a rename whose answer was lost, and then reports that the source is missing.
+  std::error_code ignored;
+  if (error == std::errc::no_such_file_or_directory && fs::exists(to, ignored)) return;
+  throw Failure("cannot rename {} to {}: {}. Check the folder's permissions and free space.", text_of(from),
+                text_of(to), error.message());
+}
+
+// The writer announces, then looks for readers; a reader announces, then looks for the writer. One sees the other.
+void Claim::remove(const fs::path& path) {
+  check();
+  const std::string name = path.filename();
+  const fs::path deciding = folder_ / deciding_name(name);
+  const fs::path doomed = scratch(name);
+  std::error_code ignored;
+  std::error_code error;
+  fs::create_directory(deciding, ignored);  // a full disk must not prevent deleting
+  if (!is_being_read(name)) fs::rename(path, doomed, error);
+  fs::remove(deciding, ignored);
+  if (error && error != std::errc::no_such_file_or_directory) {
+    throw Failure("cannot delete {}: {}. Check the folder's permissions.", text_of(path), error.message());
+  }
+  fs::remove_all(doomed, ignored);  // what is left goes with the claim
+}
+
+bool Claim::is_being_read(const std::string& name) {
+  bool found = false;
+  for (const fs::path& mark : entries_of(folder_.parent_path())) {
+    if (!text_of(mark.filename()).starts_with(reading_prefix(name))) continue;
+    const std::string lease = first_line(mark);
+    Sighting& last = readers_[mark];
+    if (last.lease != lease) last = {lease, {}};
+    const Life life = life_of(Holder(lease));
+    if (life == Life::alive || (life == Life::unknown && last.age.seconds() <= patience_.silent_reader_seconds)) {
+      found = true;
+    } else {
+      std::error_code ignored;
+      fs::remove(mark, ignored);
+    }
+  }
+  return found;
+}
+
+ReadingMark::ReadingMark(const fs::path& checkpoint) {
+  std::error_code error;
+  const fs::path real = fs::canonical(checkpoint, error);
+  if (error) return;
+  const fs::path claims = real.parent_path() / claims_name;
+  try {
+    lease_.emplace(claims / (reading_prefix(real.filename()) + random_word()));
+  } catch (const Failure&) {
+    return;
+  }
+  const fs::path deciding = generation_folder(claims, newest_generation(claims)) / deciding_name(real.filename());
+  for (const Stopwatch waited; fs::exists(deciding, error) && waited.seconds() < 5;) {
+    std::this_thread::sleep_for(poll_interval);
+  }
+}
+
+ReadingMark::~ReadingMark() {
+  std::error_code ignored;
+  if (lease_) fs::remove(lease_->path(), ignored);
+}
+
+}  // namespace ballast::checkpoint

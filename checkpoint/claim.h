@@ -1,0 +1,84 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "checkpoint/run_folder.h"
+#include "io/progress.h"
+
+// Who may write in a run's folder, and who is reading. It needs only an atomic mkdir and rename: no locks, no file
+// times, and no clocks that agree.
+namespace ballast::checkpoint {
+
+inline const std::string claims_name = ".ballast-claims";
+
+// A file that names this process, and changes each second while the object lives.
+class Lease {
+ public:
+  explicit Lease(fs::path path);
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease();  // marks the file as released
+
+  const fs::path& path() const { return path_; }
+  bool is_ours() const;
+
+ private:
+  void renew(std::string_view state) const;
+
+  fs::path path_;
+  std::string owner_;
+  std::jthread renewer_;
+};
+
+// The highest numbered folder in .ballast-claims is the writer's. Whatever it commits or deletes passes through that
+// folder, which its successor takes away: so a writer that was cut off fails even between a check and a rename.
+class Claim {
+ public:
+  Claim(fs::path run_folder, const Patience& patience);
+  Claim(const Claim&) = delete;
+  Claim& operator=(const Claim&) = delete;
+  ~Claim();
+
+  void check() const;  // throws Failure if another launch has taken over
+
+  // An unused name in this generation's folder, which goes with the claim.
+  fs::path scratch(std::string_view name);
+
+  void move(const fs::path& from, const fs::path& to) const;
+
+  // Deletes a file or folder of the run, unless it is being read. One that is already gone is no error.
+  void remove(const fs::path& path);
+
+ private:
+  struct Sighting {
+    std::string lease;
+    Stopwatch age;
+  };
+
+  bool is_being_read(const std::string& name);
+
+  fs::path run_folder_;
+  Patience patience_;
+  int64_t generation_ = 0;
+  fs::path folder_;
+  std::optional<Lease> lease_;
+  int64_t scratch_names_ = 0;
+  std::map<fs::path, Sighting> readers_;
+};
+
+// Keeps a run's writer from deleting a checkpoint. Does nothing for a copied one, or in a folder it can't write to.
+class ReadingMark {
+ public:
+  explicit ReadingMark(const fs::path& checkpoint);
+  ReadingMark(const ReadingMark&) = delete;
+  ReadingMark& operator=(const ReadingMark&) = delete;
+  ~ReadingMark();
+
+ private:
+  std::optional<Lease> lease_;
+};
+
+}  // namespace ballast::checkpoint

@@ -1,0 +1,296 @@
+#include "checkpoint/consolidate.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/claim.h"
+#include "checkpoint/format.h"
+#include "io/hub/hub.h"
+#include "io/json.h"
+#include "io/log.h"
+#include "io/progress.h"
+
+namespace ballast::checkpoint {
+namespace {
+
+constexpr std::string_view peft_prefix = "base_model.model.";
+constexpr std::string_view a_suffix = ".lora_A.weight";
+constexpr std::string_view b_suffix = ".lora_B.weight";
+const std::string head_name = "lm_head.weight";
+const std::string embedding_name = "model.embed_tokens.weight";
+
+// The two matrices of one adapted module: A is [rank, columns], and B is [rows, rank].
+struct LoraPair {
+  const TensorInfo* a = nullptr;
+  const TensorInfo* b = nullptr;
+};
+
+// By the name of the base model's weight. PEFT would load a stray or misshapen tensor as nothing, without a word.
+std::map<std::string, LoraPair> lora_pairs(const Reader& reader) {
+  const RunInfo& run = reader.manifest().run;
+  std::map<std::string, LoraPair> pairs;
+  for (const TensorInfo& tensor : run.tensors) {
+    const std::string& name = tensor.name;
+    const bool is_a = name.ends_with(a_suffix);
+    std::string module;
+    if (name.starts_with(peft_prefix) && (is_a || name.ends_with(b_suffix))) {
+      module = name.substr(0, name.size() - a_suffix.size()).erase(0, peft_prefix.size());
+    }
+    const auto names_it = [&](const std::string& target) { return ("." + module).ends_with("." + target); };
+    if (module.empty() || std::ranges::none_of(run.adapter->target_modules, names_it)) {
+      throw InputError("{}: {} is not a LoRA matrix of one of the adapter's target modules.", text_of(reader.folder()),
+                       name);
+    }
+    if (tensor.shape.size() != 2 || tensor.shape[is_a ? 0 : 1] != run.adapter->rank) {
+      throw InputError("{}: {} has the shape {}, which doesn't fit the adapter's rank of {}.", text_of(reader.folder()),
+                       name, format_shape(tensor.shape), run.adapter->rank);
+    }
+    LoraPair& pair = pairs[module + ".weight"];
+    (is_a ? pair.a : pair.b) = &tensor;
+  }
+  for (const auto& [weight, pair] : pairs) {
+    if (pair.a == nullptr || pair.b == nullptr) {
+      throw InputError("{}: the adapter has only one of the two LoRA matrices for {}.", text_of(reader.folder()),
+                       weight);
+    }
+  }
+  return pairs;
+}
+
+// Adds scale * B * A to pieces of the base weights, a row at a time. It holds one pair, and never their product.
+class Merger {
+ public:
+  explicit Merger(Reader& reader) : reader_(reader) {
+    const AdapterInfo& adapter = *reader.manifest().run.adapter;
+    const auto rank = static_cast<double>(adapter.rank);
+    scale_ = static_cast<float>(adapter.alpha / (adapter.rank_stabilized ? std::sqrt(rank) : rank));
+  }
+
+  void add(const LoraPair& pair, int64_t first, std::span<float> weights) {
+    if (loaded_ != &pair) {
+      load(*pair.a, a_);
+      load(*pair.b, b_);
+      loaded_ = &pair;
+    }
+    const int64_t rank = pair.a->shape[0];
+    const int64_t columns = pair.a->shape[1];
+    while (!weights.empty()) {
+      const int64_t column = first % columns;
+      const int64_t count = std::min({tile, columns - column, std::ssize(weights)});
+      std::array<float, tile> sum{};
+      for (int64_t k = 0; k < rank; ++k) {
+        const float factor = b_[first / columns * rank + k];
+        const float* row = &a_[k * columns + column];
+        for (int64_t at = 0; at < count; ++at) sum[at] += factor * row[at];
+      }
+      for (int64_t at = 0; at < count; ++at) weights[at] += scale_ * sum[at];
+      first += count;
+      weights = weights.subspan(count);
+    }
+  }
+
+ private:
+  static constexpr int64_t tile = 1024;
+
+  void load(const TensorInfo& tensor, std::vector<float>& into) {
+    into.resize(element_count(tensor.shape));
+    reader_.read(tensor.name, weight_field, 0, std::as_writable_bytes(std::span(into)));
+  }
+
+  Reader& reader_;
+  float scale_;
+  const LoraPair* loaded_ = nullptr;
+  std::vector<float> a_;
+  std::vector<float> b_;
+};
+
+std::vector<TensorSource> trained_tensors(Reader& reader, NumberType type) {
+  std::vector<TensorSource> tensors;
+  for (const TensorInfo& tensor : reader.manifest().run.tensors) {
+    tensors.push_back({tensor.name, tensor.shape, type, [&reader, &tensor](int64_t first, std::span<float> into) {
+                         reader.read(tensor.name, weight_field, first, std::as_writable_bytes(into));
+                       }});
+  }
+  return tensors;
+}
+
+// Refuses a number that would turn infinite in fp16.
+void guard_range(std::vector<TensorSource>& tensors) {
+  for (TensorSource& tensor : tensors) {
+    if (tensor.type != NumberType::fp16) continue;
+    tensor.read = [name = tensor.name, read = std::move(tensor.read)](int64_t first, std::span<float> into) {
+      read(first, into);
+      if (std::ranges::any_of(into, [](float value) { return std::abs(value) >= 65520.0F; })) {
+        throw InputError("{} holds a number that is too large for fp16. Use --dtype bf16 or fp32.", name);
+      }
+    };
+  }
+}
+
+void write_weights(const fs::path& folder, std::vector<TensorSource> tensors) {
+  guard_range(tensors);
+  int64_t total = 0;
+  int64_t done = 0;
+  for (const TensorSource& tensor : tensors) total += element_count(tensor.shape) * size_of(tensor.type);
+  Progress progress("Writing the model", Progress::Unit::bytes, total);
+  for (TensorSource& tensor : tensors) {
+    tensor.read = [&, read = std::move(tensor.read)](int64_t first, std::span<float> into) {
+      read(first, into);
+      progress.update(done += std::ssize(into) * size_of(tensor.type));
+    };
+  }
+  write_model_weights(folder, tensors);
+}
+
+Json model_config(const Reader& reader, NumberType type) {
+  const std::string name = model_prefix + "config.json";
+  reader.attachment(name);  // checks it
+  Json config = read_json_object(reader.folder() / name);
+  constexpr std::array torch_names = {"float32", "bfloat16", "float16"};
+  // transformers 5 reads "dtype", and older releases and most servers read "torch_dtype".
+  config["dtype"] = config["torch_dtype"] = torch_names.at(static_cast<size_t>(type));
+  config.erase("quantization_config");
+  return config;
+}
+
+void write_model(Reader& reader, const fs::path& folder, NumberType type) {
+  write_json(folder / "config.json", model_config(reader, type));
+  write_weights(folder, trained_tensors(reader, type));
+}
+
+WeightFiles open_base(const Reader& reader, const std::string& given) {
+  const RunInfo& run = reader.manifest().run;
+  if (given.empty() && fs::path(run.base_model).is_absolute() && entries_of(run.base_model).empty()) {
+    throw InputError("the base model is no longer at {}. Say where it is with --base-model.", run.base_model);
+  }
+  const std::string& model = given.empty() ? run.base_model : given;
+  const std::string revision = model == run.base_model ? run.base_revision : "";
+  WeightFiles base = WeightFiles::of_model(hub::model_folder(model, revision, hub::Parts::weights));
+  if (base.fingerprint() != run.base_fingerprint) {
+    throw InputError(
+        "{} doesn't have the weights that {} was trained on, which came from {}. Give those with "
+        "--base-model.",
+        model, text_of(reader.folder()), run.base_model);
+  }
+  if (!run.base_quantization.empty()) {
+    log::info("The adapter was trained beside {} weights. It is merged into the original, unquantised weights of {}.",
+              run.base_quantization, model);
+  }
+  return base;
+}
+
+void write_merged(Reader& reader, const fs::path& folder, const ConsolidateOptions& options) {
+  const auto pairs = lora_pairs(reader);
+  const WeightFiles base = open_base(reader, options.base_model);
+  Json config = model_config(reader, options.type.value_or(reader.manifest().run.base_type));
+  std::map<std::string, std::string> origins;  // of each tensor to write, in the base model
+  for (const std::string& name : base.names()) origins[name] = name;
+  if (pairs.contains(head_name)) {  // an adapted head no longer equals the embedding
+    if (base.contains(embedding_name)) origins.try_emplace(head_name, embedding_name);
+    config["tie_word_embeddings"] = false;
+  }
+  for (const auto& [name, pair] : pairs) {
+    const Shape shape{pair.b->shape[0], pair.a->shape[1]};
+    if (!origins.contains(name) || base.shape(origins.at(name)) != shape) {
+      throw InputError("{} adapts {} with the shape {}, and the base model has no such tensor.",
+                       text_of(reader.folder()), name, format_shape(shape));
+    }
+  }
+  Merger merger(reader);
+  std::vector<TensorSource> tensors;
+  for (const auto& [name, origin] : origins) {
+    const LoraPair* pair = pairs.contains(name) ? &pairs.at(name) : nullptr;
+    tensors.push_back({name, base.shape(origin), options.type.value_or(base.type(origin)),
+                       [&base, &merger, pair, origin](int64_t first, std::span<float> into) {
+                         base.read(origin, first, std::as_writable_bytes(into), NumberType::fp32);
+                         if (pair != nullptr) merger.add(*pair, first, into);
+                       }});
+  }
+  write_json(folder / "config.json", config);
+  write_weights(folder, std::move(tensors));
+}
+
+// All but config.json, which would make transformers take an adapter's folder for a model's.
+void copy_model_files(const Reader& reader, const fs::path& folder) {
+  for (const std::string& name : reader.attachment_names()) {
+    if (!name.starts_with(model_prefix) || name == model_prefix + "config.json") continue;
+    const fs::path path = folder / name.substr(model_prefix.size());
+    make_folders(path.parent_path());
+    File::create(path).write(reader.attachment(name));
+  }
+}
+
+[[noreturn]] void refuse_output(const fs::path& output) {
+  throw InputError("{} already exists, and nothing is ever replaced. Choose a new or empty folder.", text_of(output));
+}
+
+void consolidate_one(const fs::path& checkpoint, const ConsolidateOptions& options) {
+  const ReadingMark mark(checkpoint);
+  Reader reader(checkpoint);
+  const RunInfo& run = reader.manifest().run;
+  StagedFolder output(options.output);
+  copy_model_files(reader, output.path());
+  if (!run.adapter) {
+    if (options.merge) log::info("{} is a full fine-tune, so there is nothing to merge.", text_of(checkpoint));
+    write_model(reader, output.path(), options.type.value_or(run.base_type));
+  } else if (options.merge) {
+    write_merged(reader, output.path(), options);
+  } else {
+    write_adapter(reader, output.path(), options.type.value_or(NumberType::fp32));
+  }
+  write_json(output.path() / origin_file, {{"run_id", run.id},
+                                           {"step", reader.manifest().position.step},
+                                           {"base_model", run.base_model},
+                                           {"merged", run.adapter.has_value() && options.merge}});
+  if (!output.commit()) refuse_output(options.output);
+}
+
+}  // namespace
+
+void write_adapter(Reader& reader, const fs::path& folder, NumberType type) {
+  lora_pairs(reader);
+  const RunInfo& run = reader.manifest().run;
+  const AdapterInfo& adapter = *run.adapter;
+  // Servers that check the file's types expect a whole alpha to be an integer.
+  const bool whole = std::trunc(adapter.alpha) == adapter.alpha && std::abs(adapter.alpha) < 1e15;
+  write_json(folder / "adapter_config.json",
+             {{"peft_type", "LORA"},
+              {"task_type", "CAUSAL_LM"},
+              {"base_model_name_or_path", run.base_model},
+              {"revision", run.base_revision.empty() ? Json() : Json(run.base_revision)},
+              {"r", adapter.rank},
+              {"lora_alpha", whole ? Json(static_cast<int64_t>(adapter.alpha)) : Json(adapter.alpha)},
+              {"lora_dropout", adapter.dropout},
+              {"use_rslora", adapter.rank_stabilized},
+              {"target_modules", adapter.target_modules},
+              {"bias", "none"},
+              {"fan_in_fan_out", false},
+              {"inference_mode", true}});
+  std::vector<TensorSource> tensors = trained_tensors(reader, type);
+  guard_range(tensors);
+  write_safetensors(folder / "adapter_model.safetensors", tensors);
+}
+
+void consolidate(const ConsolidateOptions& options) {
+  if (!options.base_model.empty() && !options.merge) throw InputError("--base-model is only for --merge. Add --merge.");
+  if (options.output.empty()) throw InputError("the output folder has no name. Give one with -o.");
+  std::error_code error;
+  if (fs::exists(options.output, error) &&
+      (!fs::is_directory(options.output, error) || !entries_of(options.output).empty())) {
+    refuse_output(options.output);
+  }
+  const std::vector<fs::path> checkpoints = checkpoints_at(options.source);
+  for (const fs::path& checkpoint : checkpoints) {
+    try {
+      if (checkpoint != options.source) log::info("Consolidating {}.", text_of(checkpoint));
+      consolidate_one(checkpoint, options);
+      return;
+    } catch (const Damage& damage) {
+      if (checkpoint == checkpoints.back()) throw;
+      log::warning("{} Trying the checkpoint before it.", damage.what());
+    }
+  }
+}
+
+}  // namespace ballast::checkpoint

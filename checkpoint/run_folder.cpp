@@ -1,0 +1,305 @@
+#include "checkpoint/run_folder.h"
+
+#include <algorithm>
+#include <array>
+#include <thread>
+
+#include "checkpoint/claim.h"
+#include "checkpoint/consolidate.h"
+#include "checkpoint/format.h"
+#include "io/hash.h"
+#include "io/log.h"
+
+namespace ballast::checkpoint {
+namespace {
+
+constexpr std::string_view checkpoint_prefix = "checkpoint-";
+constexpr std::string_view damaged_prefix = "damaged-";
+constexpr int64_t recovery_saves = 2;
+constexpr std::array run_files = {"final", "metrics.jsonl", "summary.json", "config.resolved.yaml", "train.log"};
+constexpr std::array model_files = {"config.json",
+                                    "generation_config.json",
+                                    "tokenizer.json",
+                                    "tokenizer_config.json",
+                                    "special_tokens_map.json",
+                                    "added_tokens.json",
+                                    "tokenizer.model",
+                                    "vocab.json",
+                                    "merges.txt",
+                                    "chat_template.jinja",
+                                    "chat_template.json"};
+
+std::string checkpoint_name(int64_t step) { return fmt::format("{}{}", checkpoint_prefix, step); }
+
+std::optional<int64_t> step_of(const fs::path& path) {
+  return number_after(checkpoint_prefix, text_of(path.filename()));
+}
+
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+fs::path unused_name(const fs::path& folder, std::string_view stem) {
+  for (int number = 1;; ++number) {
+    fs::path path = folder / fmt::format("{}-{}", stem, number);
+    if (!is_present(path)) return path;
+  }
+}
+
+// Never makes the parent: that would bring back a generation's folder that another launch has taken away.
+void make_folder(const fs::path& path) {
+  std::error_code error;
+  fs::create_directory(path, error);
+  if (error) throw Failure("cannot create {}: {}. Check the free space.", text_of(path), error.message());
+}
+
+// The id of the run whose checkpoints the folder holds, or "".
+std::string identify_run(const fs::path& run_folder, bool fresh) {
+  std::string id;
+  fs::path witness;
+  for (const fs::path& checkpoint : list_checkpoints(run_folder)) {
+    if (!resembles_checkpoint(checkpoint) && !entries_of(checkpoint).empty()) {
+      throw InputError("{} is not a checkpoint of Ballast's. Choose another output_dir, or move it away.",
+                       text_of(checkpoint));
+    }
+    if (fresh) continue;
+    std::string own;
+    try {
+      own = read_index(checkpoint).manifest.run.id;
+    } catch (const Damage&) {
+      continue;  // resuming says so
+    }
+    if (!id.empty() && own != id) {
+      throw InputError("{} and {} belong to different runs. Move one away, choose another output_dir, or use --fresh.",
+                       text_of(witness), text_of(checkpoint));
+    }
+    id = own;
+    witness = checkpoint;
+  }
+  return id;
+}
+
+void wait_for_shards(const fs::path& staging, const Index& index, double patience) {
+  const Stopwatch waited;
+  for (const auto& [rank, shard] : index.shards) {
+    const fs::path path = staging / shard_name(rank);
+    while (true) {
+      try {
+        if (File::open(path).size() == shard.bytes) break;
+      } catch (const InputError&) {
+        entries_of(staging);  // listing makes NFS forget that the name was missing
+      }
+      if (waited.seconds() > patience || !is_present(staging)) {
+        throw Failure(
+            "{} was written by rank {}, and can't be seen in full from here. Put output_dir on a file system "
+            "that all nodes share.",
+            text_of(path), rank);
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    }
+  }
+}
+
+void attach(const fs::path& staging, const Attachments& attachments, Index& index) {
+  const auto add = [&](const std::string& name, std::string_view contents) {
+    make_folder((staging / name).parent_path());
+    File::create(staging / name).write(contents);
+    index.attachments[name] = checksum(contents);
+  };
+  add("config.yaml", attachments.config_yaml);
+  make_folder(staging / model_prefix);
+  for (const auto& [name, contents] : attachments.model_files) add(model_prefix + name, contents);
+  if (attachments.model_folder.empty()) return;
+  std::vector<std::string> names(model_files.begin(), model_files.end());
+  for (const fs::path& named : entries_of(attachments.model_folder / "additional_chat_templates")) {
+    if (named.extension() == ".jinja") names.push_back(named.lexically_relative(attachments.model_folder));
+  }
+  for (const std::string& name : names) {
+    const fs::path source = attachments.model_folder / name;
+    if (is_present(source) && !attachments.model_files.contains(name)) add(model_prefix + name, read_bytes(source));
+  }
+}
+
+void sync_tree(const fs::path& folder) {
+  for (const fs::path& entry : entries_of(folder)) {
+    std::error_code ignored;
+    if (fs::is_directory(entry, ignored)) {
+      sync_tree(entry);
+    } else if (entry.extension() != ".h5") {  // each rank has synced its own
+      sync_path(entry);
+    }
+  }
+  sync_path(folder);
+}
+
+struct Saved {
+  fs::path path;
+  bool requested;
+  std::optional<double> eval_loss;
+};
+
+// A damaged checkpoint takes no whole one's place among those that are kept.
+std::vector<Saved> whole_checkpoints(const fs::path& run_folder, const std::string& run_id) {
+  std::vector<Saved> saved;
+  for (const fs::path& path : list_checkpoints(run_folder)) {
+    try {
+      const Reader reader(path);
+      const Manifest& manifest = reader.manifest();
+      if (manifest.run.id == run_id) saved.push_back({path, manifest.requested, manifest.position.eval_loss});
+    } catch (const InputError&) {
+      continue;
+    }
+  }
+  return saved;
+}
+
+// Whether `old` is an output of the run, to which nobody has added a file.
+bool is_replaceable(const fs::path& old, const fs::path& replacement, const std::string& run_id) {
+  if (!is_present(old / origin_file)) return false;
+  if (read_bytes(old / origin_file).find('"' + run_id + '"') == std::string::npos) return false;
+  return std::ranges::all_of(entries_of(old),
+                             [&](const fs::path& entry) { return is_present(replacement / entry.filename()); });
+}
+
+}  // namespace
+
+std::vector<fs::path> list_checkpoints(const fs::path& run_folder) {
+  std::vector<fs::path> found = entries_of(run_folder);
+  std::erase_if(found, [](const fs::path& path) {
+    std::error_code ignored;
+    return !step_of(path) || !fs::is_directory(path, ignored);
+  });
+  std::ranges::sort(found, std::greater{}, step_of);
+  return found;
+}
+
+std::vector<fs::path> checkpoints_at(const fs::path& path) {
+  if (resembles_checkpoint(path)) return {path};
+  std::vector<fs::path> found = list_checkpoints(path);
+  std::erase_if(found, [](const fs::path& checkpoint) { return !resembles_checkpoint(checkpoint); });
+  if (found.empty()) {
+    throw InputError("{} {}. Give a run's output_dir, or one of the checkpoint-STEP folders in it.", text_of(path),
+                     is_present(path) ? "holds no checkpoint of Ballast's" : "doesn't exist");
+  }
+  return found;
+}
+
+void check_run_folder(const fs::path& run_folder, bool fresh) { identify_run(run_folder, fresh); }
+
+RunFolder::RunFolder(fs::path path, bool fresh, Patience patience) : path_(std::move(path)), patience_(patience) {
+  check_run_folder(path_, fresh);
+  make_folders(path_);
+  claim_ = std::make_unique<Claim>(path_, patience_);
+  if (fresh) move_run_aside();
+  run_id_ = identify_run(path_, false);
+  sync_path(path_ / "..");
+}
+
+RunFolder::~RunFolder() = default;
+
+// The newest checkpoint goes last, so that a kill half way leaves a run that resumes where it stood.
+void RunFolder::move_run_aside() {
+  std::vector<fs::path> own;
+  for (const fs::path& entry : entries_of(path_)) {
+    const std::string name = entry.filename();
+    if (std::ranges::count(run_files, name) > 0 ||
+        name.starts_with(fmt::format("{}{}", damaged_prefix, checkpoint_prefix))) {
+      own.push_back(entry);
+    }
+  }
+  const std::vector<fs::path> checkpoints = list_checkpoints(path_);
+  own.insert(own.end(), checkpoints.rbegin(), checkpoints.rend());
+  if (own.empty()) return;
+  const fs::path aside = unused_name(path_, "previous-run");
+  make_folder(aside);
+  for (const fs::path& entry : own) claim_->move(entry, aside / entry.filename());
+  sync_path(aside);
+  sync_path(path_);
+  log::info("The earlier run is now in {}.", text_of(aside));
+}
+
+fs::path RunFolder::begin_save(int64_t step) {
+  claim_->check();
+  fs::path staging = claim_->scratch(checkpoint_name(step));
+  make_folder(staging);
+  return staging;
+}
+
+fs::path RunFolder::commit(const fs::path& staging, const Manifest& manifest, std::span<const std::string> receipts,
+                           const Attachments& attachments) {
+  claim_->check();
+  fs::path destination = path_ / checkpoint_name(manifest.position.step);
+  if (!run_id_.empty() && manifest.run.id != run_id_) {
+    throw InputError("{} holds another run's checkpoints. Choose another output_dir, or use --fresh.", text_of(path_));
+  }
+  if (is_present(destination)) {
+    throw Failure("{} already exists, and is never replaced. Move it away to save this step again.",
+                  text_of(destination));
+  }
+  Index index = build_index(manifest, receipts);
+  wait_for_shards(staging, index, patience_.late_shard_seconds);
+  attach(staging, attachments, index);
+  write_index(staging, index);
+  Reader reader(staging);  // what can't be opened is not committed
+  if (manifest.requested && manifest.run.adapter) {
+    make_folder(staging / "adapter");
+    write_adapter(reader, staging / "adapter", NumberType::fp32);
+  }
+  sync_tree(staging);
+  claim_->move(staging, destination);
+  run_id_ = manifest.run.id;
+  last_commit_ = destination;
+  sync_path(path_);
+  return destination;
+}
+
+void RunFolder::abandon(const fs::path& staging) {
+  // Only a folder from begin_save, so never a checkpoint. What can't be deleted now goes with the claim.
+  if (staging.parent_path().parent_path() != path_ / claims_name) return;
+  std::error_code ignored;
+  fs::remove_all(staging, ignored);
+}
+
+void RunFolder::prune(int64_t limit) {
+  claim_->check();
+  const std::vector<Saved> saved = whole_checkpoints(path_, run_id_);
+  const Saved* best = nullptr;
+  for (const Saved& one : saved) {
+    if (one.eval_loss && (best == nullptr || *one.eval_loss < *best->eval_loss)) best = &one;
+  }
+  int64_t requested = 0;
+  int64_t recovery = 0;
+  for (const Saved& one : saved) {
+    const bool within_limit = one.requested ? limit <= 0 || ++requested <= limit : ++recovery <= recovery_saves;
+    if (!within_limit && &one != best && one.path != last_commit_) claim_->remove(one.path);
+  }
+}
+
+void RunFolder::set_aside(const fs::path& damaged) {
+  claim_->check();
+  if (!is_present(damaged)) return;
+  const fs::path aside = unused_name(path_, fmt::format("{}{}", damaged_prefix, text_of(damaged.filename())));
+  claim_->move(damaged, aside);
+  sync_path(path_);
+  log::info("{} is now {}.", text_of(damaged), text_of(aside));
+  run_id_ = identify_run(path_, false);
+}
+
+void RunFolder::write_final(const fs::path& checkpoint) {
+  claim_->check();
+  const fs::path final = path_ / "final";
+  const fs::path staging = claim_->scratch("final");
+  consolidate({.source = checkpoint, .output = staging});
+  if (is_present(final) && is_replaceable(final, staging, read_index(checkpoint).manifest.run.id)) {
+    claim_->remove(final);
+  } else if (is_present(final)) {
+    const fs::path aside = unused_name(path_, "previous-final");
+    claim_->move(final, aside);
+    log::warning("{} held files that this run didn't write. It is now {}.", text_of(final), text_of(aside));
+  }
+  claim_->move(staging, final);
+  sync_path(path_);
+}
+
+}  // namespace ballast::checkpoint
