@@ -91,7 +91,7 @@ Codec<int> choice_by_index(std::initializer_list<std::string_view> options) {
     for (size_t index = 0; index < spellings.size(); ++index) {
       if (is_one_of(value, spellings[index])) return static_cast<int>(index);
     }
-    reject(value, spellings.size() > 1 ? "one of " + form : form + ", which is all that this version supports");
+    reject(value, spellings.size() > 1 ? "one of " + form : form + ": no other is supported in this version");
   };
   return {read, [names](int index) { return write_string(names.at(index)); }, form};
 }

@@ -59,7 +59,7 @@ Binding listed_in(std::vector<T>& member, const Codec<T>& codec, std::string_vie
     for (const T& item : member) text += (text.empty() ? "[" : ", ") + write_item(item);
     return member.empty() ? std::string(when_empty) : text + "]";
   };
-  return {read, write, (when_empty == "auto" ? "auto, " : "") + codec.form + " or a list"};
+  return {read, write, (when_empty == "auto" ? "auto, " : "") + codec.form + ", or a list"};
 }
 
 struct Range {

@@ -96,11 +96,12 @@ void overlay(Value& below, Value above) {
 
 void apply_override(Value& root, std::string_view assignment, const fs::path& folder, Problems& problems) {
   const Place place{std::make_shared<const Origin>(Origin{"--set", Layer::command_line, folder})};
-  const std::string_view key = assignment.substr(0, assignment.find_first_of("=: "));
+  const std::string_view key = assignment.substr(0, assignment.find_first_of("=: ["));
   const auto parts = parts_of(key);
   if (!assignment.substr(key.size()).starts_with('=') || parts.size() > max_key_parts ||
       std::ranges::any_of(parts, &std::string_view::empty)) {
-    problems.add(place, fmt::format("`{:.80}` is not key=value. Write it like `--set offload.optimizer=cpu`.", key));
+    problems.add(place, fmt::format("`{:.80}` is not key=value. Write it like `--set datasets.0.path=a.jsonl`.",
+                                    assignment.substr(0, assignment.find_first_of("=: "))));
     return;
   }
   Value value;
@@ -125,7 +126,8 @@ void apply_override(Value& root, std::string_view assignment, const fs::path& fo
     target = child;
   }
   value.key = target->key;
-  value.place = place;
+  // A removal keeps the place of what it removes, and so may remove a key that Ballast doesn't know.
+  value.place = value.is(Kind::null) ? target->place : place;
   *target = std::move(value);
 }
 

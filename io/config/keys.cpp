@@ -48,6 +48,19 @@ Binding dataset_type(DatasetConfig::Type& type) {
           [&type] { return type == DatasetConfig::Type::chat_template ? "chat_template" : ""; }, "chat_template"};
 }
 
+Codec<TemplateSource> template_source() {
+  auto codec = choice<TemplateSource>({"tokenizer_default", "jinja"});
+  codec.read = [read = codec.read](const Value& value) {
+    if (!is_one_of(value, "tokenizer_default jinja")) {
+      reject(value,
+             "tokenizer_default for the model's own template, or give one as `chat_template_jinja`: named templates "
+             "are not supported in this version");
+    }
+    return read(value);
+  };
+  return codec;
+}
+
 Keys dataset_keys(DatasetConfig& set) {
   Keys keys;
   add(keys, "path", honoured, held_in(set.path, input_path()), "The data, on disk. Required.");
@@ -124,8 +137,7 @@ void add_data_keys(Keys& keys, Draft& draft) {
   add(keys, "shuffle shuffle_merged_datasets", result, held_in(data.shuffle, flag()), "False keeps file order.");
   add(keys, "val_set_size", result, held_in(data.val_set_size, count_or_share()), "Samples kept for evaluation.");
   add(keys, "train_on_inputs", result, held_in(data.train_on_inputs, flag()), "Learns the prompts too.");
-  add(keys, "chat_template", honoured,
-      held_in(draft.chat_template, choice<TemplateSource>({"tokenizer_default", "jinja"})),
+  add(keys, "chat_template", honoured, held_in(draft.chat_template, template_source()),
       "Named templates are not supported in this version.");
   add(keys, "chat_template_jinja", result, held_in(data.chat_template_jinja, template_or_its_file()),
       "Replaces the model's own template.");

@@ -72,6 +72,7 @@ class MappingReader {
         apply(entry);
       } catch (const BadValue& error) {
         complain(entry.name, *entry.value, error.what());
+        reading_.wrong.insert(prefix_ + std::string(entry.key->name()));
       }
     }
   }
@@ -148,7 +149,9 @@ class MappingReader {
   void report_unknown(const std::string& name, const Value& value) {
     if (const Spelling nearest = nearest_to(name); nearest.key != nullptr) {
       complain(name, value, fmt::format("is not a key. Did you mean `{}`?", nearest.name));
-      reading_.given.emplace(prefix_ + std::string(nearest.key->name()), value.place);
+      const std::string setting = prefix_ + std::string(nearest.key->name());
+      reading_.given.emplace(setting, value.place);
+      reading_.wrong.insert(setting);
     } else if (value.anchored) {
       reading_.without_effect.push_back(fmt::format("{}{} (only an anchor)", prefix_, name));
     } else {

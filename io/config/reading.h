@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,6 +15,7 @@ struct Reading {
   Place file;
   Problems problems;
   std::map<std::string, Place, std::less<>> given;  // with those that are wrong, so that none is also called missing
+  std::set<std::string, std::less<>> wrong;
   std::vector<std::string> without_effect;
 
   bool has(std::string_view key) const { return given.contains(key); }

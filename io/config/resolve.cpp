@@ -63,7 +63,7 @@ Quantization quantization_of(const Draft& draft, Reading& reading) {
   constexpr std::string_view remedy = "`qlora` means 4 bits; for other weights use `adapter: lora`.";
   if (nf4 && draft.load_in_8bit) {
     nf4 = !prevails(reading, "load_in_8bit", nf4_key, qlora ? remedy : "Keep one of them.");
-  } else if (qlora && !draft.load_in_4bit && reading.has("load_in_4bit")) {
+  } else if (qlora && !draft.load_in_4bit && reading.has("load_in_4bit") && !reading.wrong.contains("load_in_4bit")) {
     nf4 = !prevails(reading, "load_in_4bit", "adapter", remedy);
   }
   if (!nf4 && !draft.load_in_8bit) return Quantization::none;
@@ -96,7 +96,8 @@ std::optional<LoraConfig> lora_of(const Draft& draft, Reading& reading) {
   if (!draft.adapter || reading.has("lora_model_dir")) return lora;
   require(reading, "lora_r", "An adapter needs its rank, such as `lora_r: 16`.");
   require(reading, "lora_alpha", "An adapter needs its scale, such as `lora_alpha: 32`.");
-  if (!lora.target_linear && lora.target_modules.empty()) {
+  const bool reported = reading.wrong.contains("lora_target_linear") || reading.wrong.contains("lora_target_modules");
+  if (!lora.target_linear && lora.target_modules.empty() && !reported) {
     reading.refuse("adapter", "has no targets. Add `lora_target_linear: true`, or list `lora_target_modules`.");
   }
   return lora;
@@ -209,7 +210,8 @@ void check_shares(const std::vector<double>& shares, std::string_view key, Readi
 void check_hardware(const Config& config, Reading& reading) {
   check_shares(config.tuning.batch_shares, "batch_shares", reading);
   check_shares(config.tuning.state_shares, "state_shares", reading);
-  if (config.hardware.simulated_gpu.empty()) reading.refuse("simulated_gpu", "names no GPU. Use one like a100-80gb.");
+  if (config.hardware.simulated_gpu.empty() && !reading.wrong.contains("simulated_gpu"))
+    reading.refuse("simulated_gpu", "names no GPU. Use one like a100-80gb.");
   for (size_t index = 0; index < config.hardware.nodes.size(); ++index) {
     require(reading, fmt::format("cluster.nodes.{}.gpu", index), "Name the model, such as `gpu: a100-80gb`.");
     require(reading, fmt::format("cluster.nodes.{}.host_memory", index), "Add it, such as `host_memory: 256GiB`.");

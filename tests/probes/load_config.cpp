@@ -8,8 +8,8 @@
 int main(int argc, char** argv) {
   using namespace ballast;
   try {
-    const std::string text = argc < 2 ? config::key_reference()
-                                      : to_yaml(load_config({argv[1], {argv + 2, argv + argc}}, ConfigUse::plan));
+    const std::string text =
+        argc < 2 ? config::key_reference() : to_yaml(load_config({argv[1], {argv + 2, argv + argc}}, ConfigUse::plan));
     std::fputs(text.c_str(), stdout);
     return 0;
   } catch (const Error& error) {
