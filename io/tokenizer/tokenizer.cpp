@@ -1,6 +1,7 @@
 #include "io/tokenizer/tokenizer.h"
 
 #include <map>
+#include <ranges>
 
 #include "io/error.h"
 #include "io/log.h"
@@ -86,8 +87,8 @@ struct Tokenizer::Pipeline {
   void encode(Piece text, std::vector<Token>& tokens) const {
     Bpe::Scratch scratch;
     WordSink encode_words = [&](Piece word) { model.encode(word, scratch, tokens); };
-    for (auto step = description.pre_tokenizers.rbegin(); step != description.pre_tokenizers.rend(); ++step) {
-      encode_words = [step, rest = std::move(encode_words)](Piece piece) { (*step)(piece, rest); };
+    for (const PreTokenizer& step : std::views::reverse(description.pre_tokenizers)) {
+      encode_words = [&step, rest = std::move(encode_words)](Piece piece) { step(piece, rest); };
     }
     const auto around_added = [&](const AddedTokenFinder& finder, Piece whole, const WordSink& encode_between) {
       for (const auto& [piece, id] : finder.split(whole)) {

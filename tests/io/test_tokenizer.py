@@ -7,9 +7,10 @@ import random
 import subprocess
 import unicodedata
 
-import places
 import pytest
 import tokenizers
+
+import places
 
 SAMPLES = ["gpt2", "gpt-neox", "phi-3-mini", "smollm2"]
 MARK = "\u2581"
