@@ -4,8 +4,9 @@ import os
 import re
 import subprocess
 
-import places
 import yaml
+
+import places
 
 MANUAL = places.ROOT / "docs" / "config.md"
 MARKER = "<!-- The rest of this page is generated from the key table in io/config. -->\n\n"
