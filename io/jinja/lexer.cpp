@@ -50,8 +50,8 @@ bool accept_end(std::string_view& rest, std::string_view end) {
 
 char32_t read_code(std::string_view& rest, size_t digits, int base) {
   uint32_t code = 0;
-  const char* end = std::from_chars(rest.data(), rest.data() + std::min(digits, rest.size()), code, base).ptr;
-  const size_t size = end - rest.data();
+  const std::string_view field = rest.substr(0, digits);
+  const size_t size = std::from_chars(field.data(), field.data() + field.size(), code, base).ptr - field.data();
   if ((base == 16 && size != digits) || code > 0x10FFFF || (code >= 0xD800 && code <= 0xDFFF)) {
     fail("an escape in a string doesn't stand for a character");
   }

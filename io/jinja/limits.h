@@ -2,8 +2,7 @@
 
 #include <cstddef>
 
-// A template comes with a downloaded model, so what it may use is bounded. Real templates are under 30 KiB and 40
-// levels deep, and take a few hundred steps for each message.
+// A template comes with a downloaded model, so what it may use is bounded, far above what real ones need.
 namespace ballast::jinja::limits {
 
 inline constexpr size_t source_bytes = size_t{1} << 20;

@@ -47,12 +47,13 @@ size_t limit_from(Value count) { return count.given() && count.as_integer() >= 0
 template <Side side>
 Value stripped(const Call& call) {
   std::string_view rest = to_text(call.context, call.self);
+  const std::string_view unwanted = call[0].given() ? call[0].as_string() : "";
   const auto goes = [&](std::string_view character) {
     call.context.spend(1);
     if (character.empty()) return false;
     if (!call[0].given()) return text::is_space(text::take(character));
-    call.context.scan(call[0].as_string().size());
-    return call[0].text().find(character) != npos;
+    call.context.scan(unwanted.size());
+    return unwanted.find(character) != npos;
   };
   while (side != Side::right && goes(text::first_character(rest)))
     rest.remove_prefix(text::first_character(rest).size());

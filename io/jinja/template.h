@@ -29,8 +29,8 @@ struct Program;
 
 // A chat template, in the Jinja that transformers renders. Cheap to copy.
 //
-// What isn't implemented is refused by name: tags that load other templates, filters for web pages, and integers
-// beyond 64 bits. io/jinja/limits.h bounds the size, nesting, work, memory and output of a template.
+// What isn't implemented is refused by name: tags that load other templates, integers beyond 64 bits, and a few filters
+// and methods that chat templates don't use. io/jinja/limits.h bounds a template's size, nesting, work and output.
 class Template {
  public:
   // Throws an InputError that gives `origin` and the line. strftime_now() formats `now`, in UTC.

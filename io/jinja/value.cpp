@@ -97,11 +97,11 @@ std::string_view Context::joined(std::string_view left, std::string_view right) 
   if (left.empty()) return right;
   const size_t size = left.size() + right.size();
   check_text_size(size);
-  if (room_.extend(left, right)) return {left.data(), size};
+  if (room_.extend(left, right)) return {room_.begin - size, size};
   const size_t spare = left.size() < 4096 ? 0 : size / 2;
   if (spare != 0) {
     for (Room& tail : tails_) {
-      if (tail.extend(left, right)) return {left.data(), size};
+      if (tail.extend(left, right)) return {tail.begin - size, size};
     }
   }
   char* start = reserve<char>(size + spare);

@@ -8,9 +8,10 @@ import warnings
 from datetime import UTC, datetime
 from pathlib import Path
 
-import places
 import pytest
 from transformers.utils import chat_template_utils
+
+import places
 
 DEFAULT_NOW = datetime(2024, 7, 26)
 VARIABLES = {
