@@ -5,7 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "io/config/config.h"
 #include "io/json.h"
+#include "io/tokenizer/tokenizer.h"
 
 namespace ballast {
 
@@ -20,6 +22,10 @@ using Encoder = std::function<EncodedSample(Json record)>;
 
 // For records that hold `input_ids` and `labels`.
 Encoder pretokenized_encoder(int64_t vocab_size);
+
+// For `type: chat_template`. The ids are those of transformers' apply_chat_template.
+Encoder chat_encoder(const DatasetConfig& dataset, const DataConfig& data, const fs::path& model_folder,
+                     const Tokenizer& tokenizer, int64_t vocab_size);
 
 // For messages: "`prompt`, `answer`".
 std::string keys_of(const Json& object);

@@ -2,7 +2,11 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <optional>
+
 #include "io/error.h"
+#include "io/tokenizer/tokenizer.h"
 
 namespace ballast {
 namespace {
@@ -22,7 +26,73 @@ void write_lines(const Split& split, const File& file) {
   file.write(text);
 }
 
+// Data must not be able to send commands to the terminal.
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (const char c : text) {
+    const auto code = static_cast<unsigned char>(c);
+    if ((code < 0x20 && c != '\n' && c != '\t') || code == 0x7F) {
+      shown += fmt::format("\\x{:02x}", code);
+    } else {
+      shown += c;
+    }
+  }
+  return shown;
+}
+
+// Decoding drops a space at the very start, so a run of tokens is decoded together with the token before it.
+std::string text_of_run(std::span<const int32_t> ids, size_t begin, size_t end, const Tokenizer& tokenizer) {
+  if (begin > 0) {
+    const std::string before = tokenizer.decode(ids.subspan(begin - 1, 1));
+    const std::string both = tokenizer.decode(ids.subspan(begin - 1, end - begin + 1));
+    if (both.starts_with(before)) return both.substr(before.size());
+  }
+  return tokenizer.decode(ids.subspan(begin, end - begin));
+}
+
+std::string show_sample(const Sample& sample, const std::optional<Tokenizer>& tokenizer, bool colour) {
+  const auto is_trained = [&](size_t at) { return at > 0 && sample.labels[at] != untrained_label; };
+  std::string shown;
+  for (size_t begin = 0, end = 0; begin < sample.ids.size(); begin = end) {
+    while (end < sample.ids.size() && is_trained(end) == is_trained(begin)) ++end;
+    const std::string run = tokenizer ? printable(text_of_run(sample.ids, begin, end, *tokenizer))
+                                      : fmt::format("{}", fmt::join(sample.ids.subspan(begin, end - begin), " "));
+    if (!tokenizer && begin > 0) shown += ' ';
+    if (!is_trained(begin)) {
+      shown += run;
+    } else {
+      shown += colour ? fmt::format("\x1B[1;32m⟦{}⟧\x1B[0m", run) : fmt::format("⟦{}⟧", run);
+    }
+  }
+  return shown.ends_with('\n') ? shown : shown + '\n';
+}
+
+// Pre-tokenised data needs none, so one that can't be read is no error for it.
+std::optional<Tokenizer> tokenizer_for_showing(const DataConfig& data, const fs::path& model_folder) {
+  try {
+    return Tokenizer::of_model(model_folder);
+  } catch (const InputError&) {
+    if (needs_tokenizer(data)) throw;
+    return std::nullopt;
+  }
+}
+
 }  // namespace
+
+std::string show_samples(const PreparedData& data, const Config& config, const fs::path& model_folder, int64_t count,
+                         bool colour) {
+  if (count <= 0) return "";
+  const std::optional<Tokenizer> tokenizer = tokenizer_for_showing(config.data, model_folder);
+  std::string shown = "Trained tokens are between ⟦ and ⟧.\n";
+  for (int64_t index = 0; index < std::min(count, data.train.sample_count()); ++index) {
+    const Sample sample = data.train.sample(index);
+    const auto untrained = std::ranges::count(sample.labels.subspan(1), untrained_label);
+    shown +=
+        fmt::format("\n--- Sample {} of {}: {} tokens, {} trained\n{}", index + 1, data.train.sample_count(),
+                    sample.ids.size(), std::ssize(sample.ids) - 1 - untrained, show_sample(sample, tokenizer, colour));
+  }
+  return shown;
+}
 
 void export_samples(const Split& split, const fs::path& path) {
   if (fs::is_directory(path) || !path.has_filename()) {

@@ -117,9 +117,17 @@ std::string describe_rows(std::string_view name, const Layout& layout, std::span
                      percent(tokens, rows * sequence_len));
 }
 
-std::vector<Encoder> encoders_for(const DataConfig& data, const fs::path& /*model_folder*/, int64_t vocab_size) {
-  if (needs_tokenizer(data)) throw InputError("`type: chat_template` isn't supported. Give pre-tokenised records.");
-  return std::vector<Encoder>(data.datasets.size(), pretokenized_encoder(vocab_size));
+std::vector<Encoder> encoders_for(const DataConfig& data, const fs::path& model_folder, int64_t vocab_size) {
+  std::optional<Tokenizer> tokenizer;
+  if (needs_tokenizer(data)) tokenizer = Tokenizer::of_model(model_folder);
+  std::vector<Encoder> encoders;
+  encoders.reserve(data.datasets.size());
+  for (const DatasetConfig& dataset : data.datasets) {
+    encoders.push_back(dataset.type == DatasetConfig::Type::pretokenized
+                           ? pretokenized_encoder(vocab_size)
+                           : chat_encoder(dataset, data, model_folder, *tokenizer, vocab_size));
+  }
+  return encoders;
 }
 
 void build(const fs::path& folder, const Config& config, const fs::path& model_folder, int64_t vocab_size) {
