@@ -121,7 +121,7 @@ void guard_range(std::vector<TensorSource>& tensors) {
     if (tensor.type != NumberType::fp16) continue;
     tensor.read = [name = tensor.name, read = std::move(tensor.read)](int64_t first, std::span<float> into) {
       read(first, into);
-      if (std::ranges::any_of(into, [](float value) { return std::abs(value) >= 65520.0F; })) {
+      if (std::ranges::any_of(into, [](float value) { return std::isfinite(value) && std::abs(value) >= 65520.0F; })) {
         throw InputError("{} holds a number that is too large for fp16. Use --dtype bf16 or fp32.", name);
       }
     };
@@ -180,12 +180,19 @@ WeightFiles open_base(const Reader& reader, const std::string& given) {
   return base;
 }
 
+// Older GPT-J files hold their causal mask, as booleans or as a number past fp16's range. transformers ignores both.
+bool is_mask_buffer(std::string_view name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+}
+
 void write_merged(Reader& reader, const fs::path& folder, const ConsolidateOptions& options) {
   const auto pairs = lora_pairs(reader);
   const WeightFiles base = open_base(reader, options.base_model);
   Json config = model_config(reader, options.type.value_or(reader.manifest().run.base_type));
   std::map<std::string, std::string> origins;  // of each tensor to write, in the base model
-  for (const std::string& name : base.names()) origins[name] = name;
+  for (const std::string& name : base.names()) {
+    if (!is_mask_buffer(name)) origins[name] = name;
+  }
   if (pairs.contains(head_name)) {  // an adapted head no longer equals the embedding
     if (base.contains(embedding_name)) origins.try_emplace(head_name, embedding_name);
     config["tie_word_embeddings"] = false;
@@ -287,6 +294,10 @@ void consolidate(const ConsolidateOptions& options) {
       consolidate_one(checkpoint, options);
       return;
     } catch (const Damage& damage) {
+      if (checkpoint != options.source && !is_present(checkpoint)) {  // a live run has moved on
+        consolidate(options);
+        return;
+      }
       if (checkpoint == checkpoints.back()) throw;
       log::warning("{} Trying the checkpoint before it.", damage.what());
     }

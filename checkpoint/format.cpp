@@ -168,6 +168,11 @@ bool resembles_checkpoint(const fs::path& folder) {
   }
 }
 
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
 std::string read_bytes(const fs::path& path) {
   const File file = File::open(path);
   std::string bytes(file.size(), '\0');

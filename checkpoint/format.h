@@ -103,6 +103,8 @@ Index read_index(const fs::path& folder);  // throws Damage, or a plain InputErr
 // Whether a folder has a manifest of Ballast's or a shard, however damaged.
 bool resembles_checkpoint(const fs::path& folder);
 
+bool is_present(const fs::path& path);
+
 // A file's exact bytes.
 std::string read_bytes(const fs::path& path);
 

@@ -65,6 +65,7 @@ void describe(const Index& index, std::string& text, Json& json) {
 Inspection inspect(const fs::path& path, bool verify) {
   const fs::path checkpoint = checkpoints_at(path).front();
   const ReadingMark mark(checkpoint);
+  if (!is_present(checkpoint)) return inspect(path, verify);  // a live run has moved on
   std::string text = line("checkpoint", text_of(checkpoint));
   Json json = {{"path", text_of(checkpoint)}, {"whole", false}, {"verified", verify}};
   std::vector<std::string> problems;

@@ -1,5 +1,7 @@
 #include "checkpoint/run_folder.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <thread>
@@ -33,11 +35,6 @@ std::string checkpoint_name(int64_t step) { return fmt::format("{}{}", checkpoin
 
 std::optional<int64_t> step_of(const fs::path& path) {
   return number_after(checkpoint_prefix, text_of(path.filename()));
-}
-
-bool is_present(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
 }
 
 fs::path unused_name(const fs::path& folder, std::string_view stem) {
@@ -177,7 +174,8 @@ std::vector<fs::path> list_checkpoints(const fs::path& run_folder) {
 std::vector<fs::path> checkpoints_at(const fs::path& path) {
   if (resembles_checkpoint(path)) return {path};
   std::vector<fs::path> found = list_checkpoints(path);
-  std::erase_if(found, [](const fs::path& checkpoint) { return !resembles_checkpoint(checkpoint); });
+  // One that a live run has just deleted stays listed, so that the caller looks again.
+  std::erase_if(found, [](const fs::path& one) { return !resembles_checkpoint(one) && is_present(one); });
   if (found.empty()) {
     throw InputError("{} {}. Give a run's output_dir, or one of the checkpoint-STEP folders in it.", text_of(path),
                      is_present(path) ? "holds no checkpoint of Ballast's" : "doesn't exist");
@@ -193,7 +191,7 @@ RunFolder::RunFolder(fs::path path, bool fresh, Patience patience) : path_(std::
   claim_ = std::make_unique<Claim>(path_, patience_);
   if (fresh) move_run_aside();
   run_id_ = identify_run(path_, false);
-  sync_path(path_ / "..");
+  if (access((path_ / "..").c_str(), R_OK) == 0) sync_path(path_ / "..");  // a cluster's may allow only passing through
 }
 
 RunFolder::~RunFolder() = default;
@@ -279,6 +277,9 @@ void RunFolder::prune(int64_t limit) {
 void RunFolder::set_aside(const fs::path& damaged) {
   claim_->check();
   if (!is_present(damaged)) return;
+  if (std::error_code ignored; !fs::equivalent(damaged, path_ / damaged.filename(), ignored)) {
+    throw Failure("{} is not in {}, so this run doesn't move it.", text_of(damaged), text_of(path_));
+  }
   const fs::path aside = unused_name(path_, fmt::format("{}{}", damaged_prefix, text_of(damaged.filename())));
   claim_->move(damaged, aside);
   sync_path(path_);

@@ -16,6 +16,7 @@ endfunction()
 
 ballast_tests(io io io/*)
 ballast_tests(checkpoint checkpoint)
+target_compile_definitions(checkpoint_tests PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint")
 
 # Small programs through which the Python tests compare one part of Ballast with its Python original.
 ballast_sources(probes probes)

@@ -163,6 +163,13 @@ TEST_F(Consolidation, AMergeHonoursRsLoraAndUntiesAnAdaptedHead) {
   EXPECT_THAT(read_bytes(out / "config.json"), HasSubstr(R"("tie_word_embeddings": false)"));
 }
 
+TEST_F(Consolidation, AMergeLeavesOutAStoredCausalMask) {
+  tensors.push_back({"transformer.h.0.attn.masked_bias", {1}});
+  fingerprint = write_base(base, tensors);
+  consolidate({save(adapter_manifest(1)), out, true});
+  EXPECT_THAT(WeightFiles::of_model(out).names(), ElementsAre(embedding, projection + ".weight"));
+}
+
 TEST_F(Consolidation, AMergeNeedsTheWeightsThatWereTrainedOn) {
   const fs::path checkpoint = save(adapter_manifest(1));
   fs::rename(base, folder / "moved");

@@ -1,4 +1,5 @@
 #include <sys/file.h>
+#include <sys/resource.h>
 
 #include <cmath>
 #include <limits>
@@ -144,6 +145,20 @@ TEST_F(Shards, AManifestSurvivesWindowsLineEndings) {
   EXPECT_TRUE(toy::holds_its_values(checkpoint));
 }
 
+// The fixture is never written again: it is what a released Ballast left on someone's disk.
+TEST_F(Shards, Version1StillOpens) {
+  const fs::path checkpoint = fs::path(FIXTURES) / "version-1";
+  EXPECT_TRUE(toy::holds_its_values(checkpoint));
+  Reader reader(checkpoint);
+  EXPECT_TRUE(reader.verify().empty());
+  const auto& [info, position, requested] = reader.manifest();
+  EXPECT_EQ(std::tie(position.step, position.loss_scale, position.eval_loss), std::tuple(120, 1024, 1.25));
+  EXPECT_EQ(std::tie(info.adapter->rank, info.adapter->alpha, info.base_type), std::tuple(2, 4, NumberType::bf16));
+  std::vector<std::byte> codes(3);
+  reader.read(info.tensors.at(0).name, "codes", 0, codes);
+  EXPECT_EQ(codes, (std::vector{std::byte{1}, std::byte{2}, std::byte{3}}));
+}
+
 TEST_F(Shards, ANewerFormatIsRefusedByName) {
   const fs::path checkpoint = toy::save(run, toy::manifest(1));
   File::create(checkpoint / "manifest.json").write(R"({"format": "ballast-checkpoint", "version": 2})");
@@ -163,6 +178,17 @@ TEST_F(Shards, Row18AFullDiskIsAFailureThatNamesTheFile) {
   EXPECT_FALSE(fs::exists(staging));
   EXPECT_TRUE(toy::holds_its_values(older));
   EXPECT_TRUE(toy::holds_its_values(toy::save(run, toy::manifest(2))));
+}
+
+TEST_F(Shards, Row18ALimitOnFileSizeIsAFailureAndNotASignal) {
+  const fs::path staging = run.begin_save(1);
+  rlimit before{};
+  getrlimit(RLIMIT_FSIZE, &before);
+  const rlimit small{3000, before.rlim_max};
+  setrlimit(RLIMIT_FSIZE, &small);
+  const std::string message = toy::failure([&] { toy::write_shards(staging, toy::manifest(1)); });
+  setrlimit(RLIMIT_FSIZE, &before);
+  EXPECT_THAT(message, AllOf(HasSubstr("rank-00000.h5"), HasSubstr("ulimit -f")));
 }
 
 // A lock that someone else holds fails HDF5's flock, as a file system without locks does.
