@@ -209,8 +209,8 @@ void write_merged(Reader& reader, const fs::path& folder, const ConsolidateOptio
   for (const auto& [name, origin] : origins) {
     const LoraPair* pair = pairs.contains(name) ? &pairs.at(name) : nullptr;
     tensors.push_back({name, base.shape(origin), options.type.value_or(base.type(origin)),
-                       [&base, &merger, pair, origin](int64_t first, std::span<float> into) {
-                         base.read(origin, first, std::as_writable_bytes(into), NumberType::fp32);
+                       [&base, &merger, pair, from = origin](int64_t first, std::span<float> into) {
+                         base.read(from, first, std::as_writable_bytes(into), NumberType::fp32);
                          if (pair != nullptr) merger.add(*pair, first, into);
                        }});
   }

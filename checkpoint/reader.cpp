@@ -206,7 +206,8 @@ std::vector<std::string> Reader::verify() {
       problems.emplace_back(error.what());
     }
   };
-  for (const auto& [rank, shard] : state_->index.shards) {
+  for (const auto& shard : state_->index.shards) {
+    const int64_t rank = shard.first;
     noting([&] {
       for (const Block& block : state_->table_of(rank)) state_->cache_block(rank, block, block.bytes);
     });
