@@ -16,7 +16,7 @@ struct Layout {
 struct PackingSettings {
   int64_t row_length;
   bool pack;     // else each sample is a row
-  bool shuffle;  // best-fit decreasing, with rows in a seeded order; else next-fit in file order
+  bool shuffle;  // best-fit decreasing or better, with rows in a seeded order; else next-fit in file order
   int64_t seed;
 };
 

@@ -17,7 +17,7 @@ namespace ballast {
 namespace {
 
 // Raise it with any change to the cache's files, or to the tokens, labels or rows that some input gives.
-constexpr int64_t format_version = 1;
+constexpr int64_t format_version = 2;
 
 fs::path cache_root(const DataConfig& data) {
   if (!data.prepared_path.empty()) return data.prepared_path;

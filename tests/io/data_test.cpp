@@ -194,6 +194,17 @@ TEST_F(Data, PacksEverySampleOnceIntoFullRowsThatAreNotSortedByLength) {
   EXPECT_FALSE(std::ranges::is_sorted(first_lengths, std::greater()));
 }
 
+TEST_F(Data, PacksTighterThanBestFitDecreasingWhereItCan) {
+  config.data.sample_packing = true;
+  config.data.sequence_len = 10;
+  // Best fit puts the two longest together, and needs three rows.
+  const std::string text = record(0, 4) + record(1, 4) + record(2, 3) + record(3, 3) + record(4, 3) + record(5, 3);
+  const std::vector<Numbers> rows = rows_in(prepare(text).train);
+  ASSERT_EQ(rows.size(), 2);
+  EXPECT_THAT(sorted({rows[0].at(0), rows[1].at(0)}), ElementsAre(0, 1));
+  EXPECT_THAT(sorted({rows[0].at(1), rows[0].at(2), rows[1].at(1), rows[1].at(2)}), ElementsAre(2, 3, 4, 5));
+}
+
 TEST_F(Data, PacksInFileOrderWithoutShuffling) {
   config.data = {.sequence_len = 8, .sample_packing = true, .shuffle = false, .val_set_size = 2};
   config.data.prepared_path = folder / "cache";
@@ -253,6 +264,13 @@ TEST_F(Data, ExportsTheTrainingSamplesInFileOrder) {
   const std::string text = records(30);
   export_samples(prepare(text).train, folder / "new/export.jsonl");
   EXPECT_EQ(read_text(folder / "new/export.jsonl"), text);
+}
+
+TEST_F(Data, ShowsIdsWhereThereIsNoTokenizer) {
+  const PreparedData data = prepare(R"({"input_ids": [1, 2, 3, 4, 5], "labels": [1, -100, 3, 4, -100]})");
+  EXPECT_THAT(show_samples(data, config, folder / "no-model", 3, false),
+              testing::EndsWith("Sample 1 of 1: 5 tokens, 2 trained\n1 2 ⟦3 4⟧ 5\n"));
+  EXPECT_THAT(show_samples(data, config, folder / "no-model", 1, true), HasSubstr("\x1B[1;32m⟦3 4⟧\x1B[0m"));
 }
 
 Numbers epoch_of(const Batches& batches, int64_t epoch) {
