@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "io/data/encoder.h"
@@ -62,10 +63,20 @@ class ChatEncoder {
       label(tokens, rendered.text, span, sample.labels);
     }
     sample.lost_reasoning = std::ranges::any_of(turns, &Turn::lost_reasoning);
+    sample.unknown_role = unknown_role_in(conversation);
     return sample;
   }
 
  private:
+  std::string unknown_role_in(const Conversation& conversation) const {
+    constexpr std::array usual = {"system", "developer", "user", "assistant", "tool", "ipython"};
+    for (const Json& message : conversation.messages) {
+      const auto& role = message["role"].get_ref<const std::string&>();
+      if (std::ranges::find(usual, role) == usual.end() && !roles_.contains(role)) return fmt::format("{:?}", role);
+    }
+    return "";
+  }
+
   std::vector<int32_t> ids_of(const std::vector<Token>& tokens, std::string_view text) const {
     std::vector<int32_t> ids;
     ids.reserve(tokens.size());

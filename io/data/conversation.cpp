@@ -134,7 +134,8 @@ void supply_call_ids(Json& messages) {
 }  // namespace
 
 std::string standard_role(std::string_view role) {
-  std::string name(role);
+  std::string name(role.substr(0, role.find_last_not_of(" \t\r\n") + 1));
+  name.erase(0, name.find_first_not_of(" \t\r\n"));
   for (char& c : name) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
   if (name == "human") return "user";
   return name == "gpt" ? "assistant" : name;

@@ -19,13 +19,10 @@ struct Conversation {
 
 Conversation read_conversation(Json record, const DatasetConfig& dataset);
 
-// "Assistant" and "gpt" are "assistant"; "human" is "user".
+// "Assistant " and "gpt" are "assistant"; "human" is "user".
 std::string standard_role(std::string_view role);
 
 // A call's name and arguments are under `function`, or in the call itself.
-template <typename J>
-J& function_of(J& call) {
-  return call.contains("function") ? call["function"] : call;
-}
+inline Json& function_of(Json& call) { return call.contains("function") ? call["function"] : call; }
 
 }  // namespace ballast

@@ -15,6 +15,7 @@ struct EncodedSample {
   std::vector<int32_t> ids;
   std::vector<int32_t> labels;  // as many as the ids
   bool lost_reasoning = false;  // the record has reasoning that the chat template leaves out
+  std::string unknown_role;     // one that is neither usual nor trained, and may be misspelt
 };
 
 // Turns one data set's records into samples, on several threads at once. The caller names the place of an InputError.

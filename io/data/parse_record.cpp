@@ -1,5 +1,6 @@
 #include <simdjson.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "io/data/records.h"
@@ -45,6 +46,10 @@ Json converted(simdjson::dom::element element, int depth) {
   }
 }
 
+std::string printable_start(std::string_view text) {
+  return {text.begin(), std::ranges::find_if(text, [](char c) { return static_cast<unsigned char>(c) < ' '; })};
+}
+
 [[noreturn]] void refuse(const RawRecord& record, simdjson::error_code error) {
   if (error == simdjson::UTF8_ERROR) throw InputError("the text isn't UTF-8. Save the file as UTF-8.");
   std::string_view reason = "a bracket, comma or value is missing, misspelt or out of place";
@@ -52,8 +57,11 @@ Json converted(simdjson::dom::element element, int depth) {
   if (error == simdjson::UNESCAPED_CHARS) reason = "a string holds a raw tab, line break or other control character";
   if (error == simdjson::STRING_ERROR) reason = "a string holds a bad backslash escape";
   if (error == simdjson::DEPTH_ERROR) reason = "it is nested too deep";
-  throw InputError("not valid JSON: {}. Mend or remove the record{}.", reason,
-                   record.number == 0 ? "; JSON Lines has one whole object on each line" : "");
+  const std::string_view text = std::string_view(record.text).substr(0, record.text.find_last_not_of(" \t\r\n") + 1);
+  if (text.ends_with("},")) reason = "a comma follows the record";
+  if (text.find("}\r{") != std::string_view::npos) reason = "lines end with CR alone, not with LF or CRLF";
+  throw InputError("not valid JSON: {}. Mend or remove the record that starts `{:.30}`{}.", reason,
+                   printable_start(text), record.number == 0 ? "; JSON Lines has one whole object on each line" : "");
 }
 
 // Python also writes NaN, Infinity and integers of any size, which simdjson refuses.

@@ -59,6 +59,7 @@ std::string cache_key(const Config& config, const fs::path& model_folder, int64_
 struct Tally {
   bool keeps(const EncodedSample& sample, int64_t sequence_len) {
     ++records;
+    if (!sample.unknown_role.empty() && with_unknown_role++ == 0) unknown_role = sample.unknown_role;
     longest = std::max(longest, std::ssize(sample.ids));
     if (std::ssize(sample.ids) > sequence_len) {
       ++too_long;
@@ -87,6 +88,8 @@ struct Tally {
   int64_t tokens = 0;
   int64_t trained_tokens = 0;
   int64_t lost_reasoning = 0;
+  int64_t with_unknown_role = 0;
+  std::string unknown_role;  // the first
 };
 
 double percent(int64_t part, int64_t whole) { return 100 * static_cast<double>(part) / static_cast<double>(whole); }
@@ -100,6 +103,11 @@ std::string describe_losses(const Tally& tally, int64_t sequence_len) {
   if (tally.unlabelled > 0) {
     text += fmt::format("\nDropped {} with no trained token after the first. Check their labels, or roles_to_train.",
                         tally.unlabelled);
+  }
+  if (tally.with_unknown_role > 0) {
+    text +=
+        fmt::format("\nFound {} with an unknown role, such as {:.40}. It is trained only if roles_to_train lists it.",
+                    tally.with_unknown_role, tally.unknown_role);
   }
   if (tally.lost_reasoning > 0) {
     text += fmt::format("\nThe chat template leaves out some or all of the reasoning in {}.", tally.lost_reasoning);

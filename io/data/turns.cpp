@@ -137,7 +137,8 @@ jinja::Span TurnFinder::closing_of(const Json& message, const Anchors& anchors, 
   }
   if (!message.contains("tool_calls")) return closing;
   // The last call's arguments follow its anchor, and may quote an end-of-turn token.
-  const std::string arguments = function_of(message["tool_calls"].back())["arguments"].dump();
+  Json call = message["tool_calls"].back();
+  const std::string arguments = function_of(call)["arguments"].dump();
   for (auto quoted = next_closing(arguments, 0); quoted.begin != absent; quoted = next_closing(arguments, quoted.end)) {
     closing = next_closing(text, closing.end);
   }

@@ -286,7 +286,7 @@ def test_train_on_inputs_trains_every_token(prepare):
 def test_other_field_and_role_names_give_the_same_sample(prepare):
     template = "{{ tools | tojson }}" + CHATML
     clean = samples_of(prepare([chat("a", "b", "c", "d") | {"tools": [{"name": "f"}]}], template))
-    roles = ["human", "gpt", "USER", "Assistant"]
+    roles = ["human", "gpt", " USER ", "Assistant"]
     turns = [{"from": role, "value": text, "tool_calls": None} for role, text in zip(roles, "abcd", strict=True)]
     fields = {"field_messages": "turns", "message_field_role": "from", "message_field_content": "value"}
     assert samples_of(prepare([{"turns": turns, "f": '[{"name": "f"}]'}], template, field_tools="f", **fields)) == clean
@@ -308,6 +308,12 @@ def test_a_broken_conversation_is_named(prepare, record, cause):
     error = prepare([chat("a", "b"), record])["error"]
     assert "data.jsonl, line 2: " in error
     assert cause in error
+
+
+def test_a_misspelt_role_is_reported(prepare):
+    record = chat("a", "b", "c", "d")
+    record["messages"][1]["role"] = "asistant"
+    assert 'Found 1 with an unknown role, such as "asistant"' in prepare([record])["report"]
 
 
 def test_ids_beyond_the_model_are_refused(prepare):
