@@ -1,0 +1,116 @@
+#include "io/model/adapter.h"
+
+#include <algorithm>
+
+#include "io/error.h"
+#include "io/log.h"
+#include "io/model/json_settings.h"
+#include "io/model/safetensors.h"
+
+namespace ballast {
+namespace {
+
+std::string last_part(const std::string& module) { return module.substr(module.rfind('.') + 1); }
+
+std::set<std::string> all_projections(const Architecture& model) {
+  std::set<std::string> modules;
+  for (int64_t layer = 0; layer < model.layers; ++layer)
+    for (const Projection* projection : model.projections.all())
+      if (!projection->module.empty()) modules.insert(block_module(model, layer, projection->module));
+  return modules;
+}
+
+std::string listed(const std::vector<std::string>& names) {
+  std::string text;
+  for (const std::string& name : names) text += (text.empty() ? "" : ", ") + name;
+  return text;
+}
+
+std::set<std::string> modules_in(const fs::path& file, const Architecture& model) {
+  const std::vector<std::string> names = WeightFiles::of_file(file).names();
+  std::set<std::string> unexplained(names.begin(), names.end());
+  std::set<std::string> modules;
+  for (const std::string& module : all_projections(model))
+    if (unexplained.erase(lora_tensor(module, 'A')) + unexplained.erase(lora_tensor(module, 'B')) > 0)
+      modules.insert(module);
+  if (!unexplained.empty())
+    throw InputError(
+        "{}: {} isn't a LoRA matrix of one of this model's projections. Check that base_model is the adapter's own; "
+        "adapters that train embeddings, biases or whole modules aren't supported.",
+        text_of(file), *unexplained.begin());
+  if (modules.empty()) throw InputError("{}: holds no tensors. Save the adapter again.", text_of(file));
+  return modules;
+}
+
+}  // namespace
+
+std::string block_module(const Architecture& model, int64_t layer, const std::string& module) {
+  return fmt::format("{}.{}.{}", model.blocks_module, layer, module);
+}
+
+std::string lora_tensor(const std::string& module, char half) {
+  return fmt::format("base_model.model.{}.lora_{}.weight", module, half);
+}
+
+std::set<std::string> adapted_modules(const Architecture& model, const Config& config) {
+  if (!config.lora) return {};
+  const std::set<std::string> candidates = all_projections(model);
+  std::set<std::string> modules = config.lora->target_linear ? candidates : std::set<std::string>();
+  for (const std::string& target : config.lora->target_modules) {
+    bool found = false;
+    for (const std::string& module : candidates) {
+      if (module != target && !module.ends_with("." + target)) continue;
+      modules.insert(module);
+      found = true;
+    }
+    if (!found)
+      throw InputError("{}: lora_target_modules: \"{}\" isn't a projection in this model's blocks. Choose from {}.",
+                       text_of(config.file), target, listed(peft_targets(model, candidates)));
+  }
+  return modules;
+}
+
+std::vector<std::string> peft_targets(const Architecture& model, const std::set<std::string>& modules) {
+  std::vector<std::string> targets;
+  for (const Projection* projection : model.projections.all()) {
+    std::vector<std::string> adapted;
+    for (int64_t layer = 0; layer < model.layers; ++layer)
+      if (std::string module = block_module(model, layer, projection->module); modules.contains(module))
+        adapted.push_back(std::move(module));
+    if (std::ssize(adapted) == model.layers) adapted = {last_part(projection->module)};
+    targets.insert(targets.end(), adapted.begin(), adapted.end());
+  }
+  return targets;
+}
+
+void adopt_adapter(Config& config, const Architecture& model, const fs::path& adapter_folder) {
+  const JsonSettings saved(adapter_folder / "adapter_config.json");
+  if (saved.text("peft_type", "LORA") != "LORA") saved.refuse("peft_type", "isn't supported: only LORA is");
+  for (const char* key : {"use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "lora_bias",
+                          "layer_replication", "alora_invocation_tokens", "target_parameters", "arrow_config"})
+    if (saved.is_on(key)) saved.refuse(key, "isn't supported. Merge the adapter with PEFT, and train from the result");
+
+  LoraConfig& lora = *config.lora;
+  const auto disagree = [&](const std::string& ours, const std::string& theirs) {
+    saved.refuse(theirs,
+                 fmt::format("disagrees with {0} in {1}. Remove {0} to use the adapter's", ours, text_of(config.file)));
+  };
+  if (lora.rank != 0 && lora.rank != saved.size("r")) disagree("lora_r", "r");
+  if (lora.alpha != 0 && lora.alpha != saved.positive("lora_alpha")) disagree("lora_alpha", "lora_alpha");
+  if (lora.rank_stabilized && !saved.flag("use_rslora", false)) disagree("peft_use_rslora", "use_rslora");
+  const std::set<std::string> modules = modules_in(adapter_folder / "adapter_model.safetensors", model);
+  if (const auto asked = adapted_modules(model, config); !asked.empty() && asked != modules)
+    disagree(lora.target_linear ? "lora_target_linear" : "lora_target_modules", "target_modules");
+
+  lora.rank = saved.size("r");
+  lora.alpha = saved.positive("lora_alpha");
+  lora.rank_stabilized = saved.flag("use_rslora", false);
+  lora.target_modules = peft_targets(model, modules);
+  if (lora.dropout == 0 && saved.is_on("lora_dropout")) {
+    lora.dropout = saved.positive("lora_dropout");
+    if (lora.dropout >= 1) saved.refuse("lora_dropout", "must be below 1");
+    log::info("Using the adapter's own dropout, {}", lora.dropout);
+  }
+}
+
+}  // namespace ballast

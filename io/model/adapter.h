@@ -1,0 +1,27 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "io/config/config.h"
+#include "io/model/architecture.h"
+
+namespace ballast {
+
+// A module's full name, such as model.layers.0.self_attn.q_proj.
+std::string block_module(const Architecture& model, int64_t layer, const std::string& module);
+
+// The name of a module's LoRA matrix in PEFT's files. `half` is 'A' or 'B'.
+std::string lora_tensor(const std::string& module, char half);
+
+// The full names of the modules that get adapters. Refuses a target that isn't a projection in a block.
+std::set<std::string> adapted_modules(const Architecture& model, const Config& config);
+
+// The same for adapter_config.json: a projection that is adapted in every block is named once.
+std::vector<std::string> peft_targets(const Architecture& model, const std::set<std::string>& modules);
+
+// Fills in what the config leaves unset from the PEFT adapter that training starts from, and refuses a disagreement.
+void adopt_adapter(Config& config, const Architecture& model, const fs::path& adapter_folder);
+
+}  // namespace ballast

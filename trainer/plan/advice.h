@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "trainer/plan/plan.h"
+
+namespace ballast {
+
+// The smallest changes that make the job fit, each found by planning it.
+std::vector<std::string> remedies(const Job& job);
+
+// Says by how much the job doesn't fit, and what would. Throws an Error with the status does_not_fit.
+[[noreturn]] void refuse_to_start(const Job& job, const Plan& plan);
+
+// For a job that fits: a sentence, if --retune would make it clearly faster. Else empty.
+std::string retune_hint(const Job& job, const Plan& plan);
+
+}  // namespace ballast

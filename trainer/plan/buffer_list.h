@@ -1,0 +1,73 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "trainer/plan/limits.h"
+
+namespace ballast {
+
+enum class Place { device, pinned, host };
+constexpr std::array all_places{Place::device, Place::pinned, Place::host};
+
+constexpr std::string_view name_of(Place place) {
+  if (place == Place::device) return "device";
+  return place == Place::pinned ? "pinned" : "host";
+}
+
+// `count` equal buffers in a place's arena. One of no bytes stands for none.
+struct Buffer {
+  Place place = Place::device;
+  int64_t offset = 0;
+  int64_t bytes = 0;
+  int64_t count = 1;
+
+  int64_t stride() const { return round_up(bytes, buffer_alignment); }
+  bool operator==(const Buffer&) const = default;
+};
+
+// A rank's memory, by name. `ballast plan` prints this list, and the trainer allocates it.
+class BufferList {
+ public:
+  struct Line {
+    std::string_view name;
+    Place place;
+    int64_t bytes;
+  };
+
+  // Names are literals. Buffers of one name and place share a line.
+  Buffer add(std::string_view name, Place place, int64_t bytes, int64_t count = 1) {
+    int64_t& used = arenas_[static_cast<size_t>(place)];
+    const Buffer buffer{place, used, count == 0 ? 0 : bytes, count};
+    used += buffer.stride() * count;
+    allow(name, place, buffer.stride() * count);
+    return buffer;
+  }
+
+  // Memory that a library takes for itself, outside the arenas.
+  void allow(std::string_view name, Place place, int64_t bytes) {
+    if (bytes == 0) return;
+    totals_[static_cast<size_t>(place)] += bytes;
+    const auto line =
+        std::ranges::find_if(lines_, [&](const Line& it) { return it.place == place && it.name == name; });
+    if (line == lines_.end()) {
+      lines_.push_back({name, place, bytes});
+    } else {
+      line->bytes += bytes;
+    }
+  }
+
+  const std::vector<Line>& lines() const { return lines_; }
+  int64_t arena_bytes(Place place) const { return arenas_[static_cast<size_t>(place)]; }
+  int64_t total_bytes(Place place) const { return totals_[static_cast<size_t>(place)]; }
+
+ private:
+  std::vector<Line> lines_;
+  std::array<int64_t, all_places.size()> arenas_{};
+  std::array<int64_t, all_places.size()> totals_{};
+};
+
+}  // namespace ballast

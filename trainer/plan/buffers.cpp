@@ -1,0 +1,235 @@
+#include "trainer/plan/buffers.h"
+
+#include <algorithm>
+
+#include "io/model/quantized.h"
+
+namespace ballast {
+namespace {
+
+constexpr int64_t mebibyte = int64_t{1} << 20;
+constexpr int64_t float_bytes = sizeof(float);
+
+// The embedding and the head share a slot. Blocks alternate between two, so that one fills while the other is used.
+std::vector<int> assign_slots(const Parameters& parameters, bool one_each) {
+  std::vector<int> slots;
+  for (int unit = 0; unit < std::ssize(parameters.units); ++unit) {
+    const int shared = parameters.is_block(unit) ? 1 + (unit - 1) % 2 : 0;
+    slots.push_back(one_each ? unit : shared);
+  }
+  return slots;
+}
+
+// Lays each unit's segments end to end in its slot, which is as large as its largest unit.
+template <typename Size>
+void add_slots(BufferList& list, std::string_view name, const Parameters& parameters, const std::vector<int>& slots,
+               std::vector<SegmentBuffers>& segments, Buffer SegmentBuffers::* member, const Size& size_of_segment) {
+  std::vector<int64_t> sizes(slots.size());
+  for (size_t unit = 0; unit < slots.size(); ++unit) {
+    int64_t used = 0;
+    for (const int index : parameters.units[unit].segments) {
+      segments[index].*member = {Place::device, used, size_of_segment(parameters.segments[index])};
+      used += (segments[index].*member).stride();
+    }
+    sizes[slots[unit]] = std::max(sizes[slots[unit]], used);
+  }
+  std::vector<int64_t> offsets(sizes.size());
+  std::ranges::transform(sizes, offsets.begin(),
+                         [&](int64_t size) { return list.add(name, Place::device, size).offset; });
+  for (size_t index = 0; index < segments.size(); ++index)
+    (segments[index].*member).offset += offsets[slots[parameters.segments[index].unit]];
+}
+
+SegmentBuffers add_own_range(BufferList& list, const Job& job, const Settings& settings, const Segment& segment,
+                             int64_t elements) {
+  const Place weights_place = settings.offload_parameters ? Place::pinned : Place::device;
+  const Place state_place = settings.offload_optimizer ? Place::host : Place::device;
+  SegmentBuffers own;
+  own.weights = list.add(segment.trainable ? "trainable weights" : "frozen weights", weights_place,
+                         segment.format.bytes_of(elements));
+  if (!segment.trainable) return own;
+
+  const bool is_master =
+      segment.format.is(NumberType::fp32) && settings.offload_parameters == settings.offload_optimizer;
+  own.masters = is_master ? own.weights : list.add("master weights", state_place, elements * float_bytes);
+  own.gradient =
+      list.add("gradients", settings.offload_optimizer ? Place::pinned : Place::device, elements * float_bytes);
+  const auto add_state = [&](int64_t bytes) { return list.add("optimizer state", state_place, bytes); };
+  if (job.config.optimizer.kind == OptimizerConfig::Kind::adamw) {
+    own.first_moment = add_state(elements * float_bytes);
+    own.second_moment = add_state(elements * float_bytes);
+  } else if (job.config.optimizer.kind == OptimizerConfig::Kind::adamw_8bit) {
+    own.first_moment = add_state(elements);
+    own.second_moment = add_state(elements);
+    own.first_scales = add_state(elements / moment_block_elements * float_bytes);
+    own.second_scales = add_state(elements / moment_block_elements * float_bytes);
+  }
+  return own;
+}
+
+StateBuffers add_state(BufferList& list, const Job& job, const Settings& settings, const ShardGroups& groups) {
+  const Parameters& parameters = job.parameters;
+  StateBuffers state{.weight_slot = assign_slots(parameters, settings.keep_gathered),
+                     .gradient_slot = assign_slots(parameters, false)};
+  state.segments.reserve(parameters.segments.size());
+  int64_t largest_update = 0;
+  int64_t tensors = 0;
+  int64_t factors = 0;
+  for (const Segment& segment : parameters.segments) {
+    state.segments.push_back(add_own_range(list, job, settings, segment, groups.of(segment).own_elements(segment)));
+    if (!segment.trainable) continue;
+    largest_update = std::max(largest_update, state.segments.back().weights.bytes);
+    tensors += std::ssize(segment.tensors);
+    for (const Tensor& tensor : segment.tensors) factors += tensor.rows() + tensor.columns();
+  }
+  state.own_device_bytes = list.total_bytes(Place::device);
+
+  add_slots(list, "gathered weights", parameters, state.weight_slot, state.segments, &SegmentBuffers::gathered,
+            [&](const Segment& segment) {
+              const bool in_place = groups.of(segment).size() == 1 && !settings.offload_parameters;
+              return in_place ? 0 : segment.format.bytes_of(groups.of(segment).padded_elements(segment));
+            });
+  add_slots(list, "gradients being summed", parameters, state.gradient_slot, state.segments,
+            &SegmentBuffers::whole_gradient, [&](const Segment& segment) {
+              const bool in_place = groups.trainable.size() == 1 && !settings.offload_optimizer;
+              return in_place || !segment.trainable ? 0 : groups.trainable.padded_elements(segment) * float_bytes;
+            });
+
+  const Place optimizer_place = settings.offload_optimizer ? Place::pinned : Place::device;
+  if (settings.offload_parameters != settings.offload_optimizer)
+    state.updates = list.add("updates in transit", optimizer_place, largest_update, 2);
+  state.squares = list.add("optimizer state", optimizer_place, tensors * int64_t{sizeof(double)});
+  if (job.config.optimizer.kind == OptimizerConfig::Kind::adafactor) {
+    state.factors = list.add("optimizer state", optimizer_place, factors * float_bytes);
+    state.factor_sums = list.add("optimizer state", Place::host, factors * float_bytes);
+    state.factor_statistics = list.add("optimizer state", Place::host, factors * float_bytes);
+  }
+  return state;
+}
+
+// What a GPU's attention operators allocate in their backward pass: their outputs, an fp32 query gradient with 128
+// spare tokens for each of up to 64 samples in a call, and keys and values expanded to every query head.
+int64_t gpu_attention_bytes(const Architecture& model, int64_t tokens, int64_t number_bytes) {
+  const int64_t width = model.heads * model.head_size;
+  const int64_t spare = 128 * std::min<int64_t>(64, tokens / 2);
+  const int64_t copies = model.heads == model.kv_heads ? 3 : 5;
+  return (tokens + spare) * (width + model.heads) * float_bytes + copies * tokens * width * number_bytes;
+}
+
+// The elements of the largest matrix of a block that isn't stored in the type that the rank computes in.
+int64_t largest_to_expand(const Parameters& parameters, NumberType compute) {
+  int64_t largest = 0;
+  for (const Segment& segment : parameters.segments) {
+    if (!parameters.is_block(segment.unit) || segment.format.is(compute)) continue;
+    for (const Tensor& tensor : segment.tensors) largest = std::max(largest, tensor.elements());
+  }
+  return largest;
+}
+
+ActivationBuffers add_activations(BufferList& list, const Job& job, const Settings& settings, NumberType compute,
+                                  const Workload& workload) {
+  const Architecture& model = job.model;
+  const bool on_cpu = job.hardware.kind == DeviceKind::cpu;
+  ActivationBuffers it;
+  it.totals = list.add("tokens", Place::device, 2 * sizeof(double));
+  if (workload.rows == 0) return it;
+
+  const int64_t tokens = it.tokens = workload.micro_batch_rows * job.config.data.sequence_len;
+  it.mlp_tile = std::min(tokens, settings.mlp_tile_tokens);
+  it.head_chunk = std::min<int64_t>(it.mlp_tile, on_cpu ? 256 : 1024);
+  const int64_t wave = workload.wave_size;
+  const int64_t hidden = model.hidden_size;
+  const int64_t queries = model.projections.query.outputs;
+  const int64_t keys = model.projections.key.outputs;
+  const int64_t inner = model.projections.up.outputs;
+  const int64_t gate = model.projections.gate.outputs;
+  std::string_view name;
+  const auto add = [&](int64_t elements, int64_t count = 1) {
+    return list.add(name, Place::device, elements * size_of(compute), count);
+  };
+
+  it.token_staging = list.add("tokens", Place::pinned, token_arrays * tokens * int64_t{sizeof(int32_t)}, wave);
+  it.token_data = list.add("tokens", Place::device, it.token_staging.bytes, wave);
+  it.rotary_table = list.add("rotary table", Place::device,
+                             job.config.data.sequence_len * 2 * std::ssize(model.rotary.frequencies) * float_bytes);
+  name = "hidden states";
+  it.hidden = add(tokens * hidden, wave);
+  name = "block inputs";
+  it.block_inputs = list.add(name, settings.offload_activations ? Place::pinned : Place::device, it.hidden.bytes,
+                             model.layers * wave);
+  it.passing_inputs = add(tokens * hidden, settings.offload_activations ? 2 : 0);
+
+  name = "block activations";
+  const int64_t kept = (model.layers - settings.recomputed_blocks) * wave;
+  const int64_t shared = settings.recomputed_blocks > 0 ? 1 : 0;
+  it.queries = add(tokens * queries, kept + shared);
+  it.keys = add(tokens * keys, kept + shared);
+  it.values = add(tokens * keys, kept + shared);
+  it.attended = add(tokens * queries, kept + shared);
+  it.log_sums = list.add(name, Place::device, tokens * model.heads * float_bytes, kept + shared);
+  it.mlp_inputs = add(tokens * hidden, kept + shared);
+  it.gates = add(tokens * gate, kept);
+  it.ups = add(tokens * inner, kept);
+  it.tile_gates = add(it.mlp_tile * gate, shared);
+  it.tile_ups = add(it.mlp_tile * inner, shared);
+
+  name = "block workspace";
+  it.normed = add(tokens * hidden);
+  it.d_normed = add(tokens * std::max(hidden, queries));
+  it.d_queries = add(tokens * queries);
+  it.d_keys = add(tokens * keys);
+  it.d_values = add(tokens * keys);
+  it.activated = add(it.mlp_tile * inner);
+  if (const auto& lora = job.config.lora) {
+    it.low_rank = add(tokens * lora->rank);
+    int64_t widest = 0;
+    for (const BlockTensors& block : job.parameters.blocks) {
+      widest = std::max({widest, tokens * hidden, block.projections.output.lora_a ? tokens * queries : 0,
+                         block.projections.down.lora_a ? it.mlp_tile * inner : 0});
+    }
+    it.dropped = add(lora->dropout > 0 ? widest : 0);
+  }
+  if (!on_cpu)
+    it.attention_workspace =
+        list.add("attention scratch", Place::device, gpu_attention_bytes(model, tokens, size_of(compute)));
+  name = "expanded weights";
+  it.expanded_weights = add(largest_to_expand(job.parameters, compute));
+
+  name = "loss";
+  it.head_normed = add(it.head_chunk * hidden);
+  it.d_head_normed = list.add(name, Place::device, it.head_chunk * hidden * float_bytes);
+  it.logits = list.add(name, Place::device, it.head_chunk * model.vocab_size * float_bytes);
+  it.d_logits = compute == NumberType::fp32 ? it.logits : add(it.head_chunk * model.vocab_size);
+  return it;
+}
+
+void add_allowances(BufferList& list, const Job& job, int rank) {
+  if (job.hardware.kind == DeviceKind::cuda) {
+    list.allow("CUDA context", Place::device, 640 * mebibyte);
+    list.allow("cuBLAS", Place::device, 64 * mebibyte);
+    list.allow("NCCL", Place::device, job.hardware.rank_count() > 1 ? 512 * mebibyte : 0);
+    list.allow("process and libraries", Place::host, 2048 * mebibyte);
+    return;
+  }
+  list.allow("process and libraries", Place::host, 256 * mebibyte);
+  const int64_t attention = job.config.data.sequence_len * (4 * job.model.head_size + 2 * cpu_attention_block);
+  list.allow("CPU kernels", Place::host, job.hardware.ranks[rank].threads * (attention * float_bytes + 16 * mebibyte));
+}
+
+}  // namespace
+
+RankBuffers::RankBuffers(const Job& job, const Settings& settings, int rank, const ShardGroups& groups,
+                         const Workload& workload)
+    : state(add_state(list, job, settings, groups)),
+      activations(add_activations(list, job, settings, job.compute_type(rank), workload)),
+      staging(list.add("loading and saving", Place::pinned, staging_bytes)),
+      network_staging(list.add("network", Place::host, job.hardware.rank_count() > 1 ? staging_bytes : 0)),
+      device_is_host(job.hardware.kind != DeviceKind::cuda) {
+  add_allowances(list, job, rank);
+}
+
+int64_t RankBuffers::host_bytes() const {
+  return list.total_bytes(Place::pinned) + list.total_bytes(Place::host) + (device_is_host ? device_bytes() : 0);
+}
+
+}  // namespace ballast

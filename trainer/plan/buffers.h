@@ -1,0 +1,67 @@
+#pragma once
+
+#include <vector>
+
+#include "trainer/plan/buffer_list.h"
+#include "trainer/plan/settings.h"
+#include "trainer/plan/shares.h"
+
+namespace ballast {
+
+struct SegmentBuffers {
+  // The rank's own range.
+  Buffer weights;  // in the segment's format; the masters themselves where that is fp32 and they share a place
+  Buffer masters, gradient;
+  Buffer first_moment, second_moment, first_scales, second_scales;
+  // The whole segment, in its unit's slot. None where the rank's own range is all of it, and on the device.
+  Buffer gathered, whole_gradient;
+};
+
+struct StateBuffers {
+  std::vector<SegmentBuffers> segments;
+  int64_t own_device_bytes = 0;  // what shrinks with the rank's share of the state
+  // For each unit. Units of one slot take turns in the same memory.
+  std::vector<int> weight_slot, gradient_slot;
+  Buffer updates;                                  // new weights on their way to the other side of the bus
+  Buffer squares;                                  // a double for each trainable tensor
+  Buffer factors, factor_sums, factor_statistics;  // Adafactor's
+};
+
+// The int32 arrays that describe a micro-batch.
+constexpr int64_t token_arrays = 5;
+
+struct ActivationBuffers {
+  int64_t tokens = 0;  // in the largest micro-batch
+  int64_t mlp_tile = 0;
+  int64_t head_chunk = 0;
+
+  // One for each micro-batch of a wave.
+  Buffer token_staging, token_data, hidden;
+  // One for each block and micro-batch; and, if those are offloaded, the two that they pass through.
+  Buffer block_inputs, passing_inputs;
+  // One for each micro-batch of each block that isn't recomputed, and then one that the recomputed blocks share.
+  Buffer queries, keys, values, attended, log_sums, mlp_inputs;
+  Buffer gates, ups;  // the recomputed blocks have a tile's worth instead:
+  Buffer tile_gates, tile_ups;
+
+  Buffer normed, d_normed, d_queries, d_keys, d_values, activated, attention_workspace;
+  Buffer expanded_weights, low_rank, dropped;
+  Buffer head_normed, d_head_normed, logits, d_logits;
+  Buffer rotary_table, totals;
+};
+
+// All of a rank's memory.
+struct RankBuffers {
+  RankBuffers(const Job& job, const Settings& settings, int rank, const ShardGroups& groups, const Workload& workload);
+
+  int64_t device_bytes() const { return list.total_bytes(Place::device); }
+  int64_t host_bytes() const;  // with the device's, where that is host memory too
+
+  BufferList list;
+  StateBuffers state;
+  ActivationBuffers activations;
+  Buffer staging, network_staging;
+  bool device_is_host;
+};
+
+}  // namespace ballast

@@ -1,0 +1,65 @@
+#include "trainer/plan/job.h"
+
+#include <algorithm>
+
+#include "io/model/adapter.h"
+
+namespace ballast {
+namespace {
+
+bool has_bf16(const RankHardware& rank) { return rank.processor->has_bf16; }
+
+NumberType choose_storage(const Config& config, const Hardware& hardware) {
+  const bool on_cpu = hardware.kind == DeviceKind::cpu;
+  const Precision asked = config.precision.value_or(on_cpu ? Precision::fp32 : Precision::bf16);
+  if (asked == Precision::fp32) return NumberType::fp32;
+  const bool any_bf16 = on_cpu || std::ranges::any_of(hardware.ranks, has_bf16);
+  return asked == Precision::bf16 && any_bf16 ? NumberType::bf16 : NumberType::fp16;
+}
+
+}  // namespace
+
+Job::Job(Config job_config, Architecture architecture, Hardware job_hardware)
+    : config(std::move(job_config)),
+      model(std::move(architecture)),
+      hardware(std::move(job_hardware)),
+      storage_type(choose_storage(config, hardware)),
+      // Frozen weights lose nothing by staying in their files' narrower type.
+      parameters(lay_out_parameters(model, config, storage_type,
+                                    storage_type == NumberType::fp32 ? model.weight_type : storage_type)) {
+  const int ranks = hardware.rank_count();
+  check_list_length(config, "batch_shares", config.tuning.batch_shares.size(), ranks, false);
+  check_list_length(config, "state_shares", config.tuning.state_shares.size(), ranks, false);
+  if (!config.loop.global_batch_size)
+    config.loop.global_batch_size =
+        config.tuning.micro_batch_size.value_or(1) * config.loop.gradient_accumulation_steps * ranks;
+}
+
+NumberType Job::compute_type(int rank) const {
+  if (hardware.kind == DeviceKind::cpu) return NumberType::fp32;
+  return storage_type == NumberType::bf16 && !has_bf16(hardware.ranks[rank]) ? NumberType::fp16 : storage_type;
+}
+
+bool Job::scales_loss() const {
+  for (int rank = 0; rank < hardware.rank_count(); ++rank)
+    if (compute_type(rank) == NumberType::fp16) return true;
+  return false;
+}
+
+std::vector<std::string> Job::notices() const {
+  std::vector<std::string> lines;
+  if (hardware.kind == DeviceKind::cpu && storage_type != NumberType::fp32)
+    lines.push_back("A CPU computes in fp32: only the weights are stored in " + std::string(name_of(storage_type)) +
+                    ".");
+  if (config.precision == Precision::bf16 && scales_loss())
+    lines.emplace_back("A V100 has no bf16: it computes in fp16 instead, with a dynamic loss scale and fp32 masters.");
+  return lines;
+}
+
+Architecture describe_model(Config& config, const fs::path& model_folder, const fs::path& adapter_folder) {
+  Architecture model = read_architecture(model_folder, config.data.sequence_len);
+  if (!adapter_folder.empty()) adopt_adapter(config, model, adapter_folder);
+  return model;
+}
+
+}  // namespace ballast

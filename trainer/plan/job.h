@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "io/config/config.h"
+#include "io/model/architecture.h"
+#include "trainer/plan/hardware.h"
+#include "trainer/plan/parameters.h"
+
+namespace ballast {
+
+// What is to be trained, and on what: all that a plan starts from.
+struct Job {
+  // Fixes the config's global_batch_size, if it is unset.
+  Job(Config job_config, Architecture architecture, Hardware job_hardware);
+
+  int64_t global_batch_size() const { return *config.loop.global_batch_size; }
+  NumberType compute_type(int rank) const;
+  bool scales_loss() const;  // some rank computes in fp16
+  // What the user should know about how the config was taken.
+  std::vector<std::string> notices() const;
+
+  Config config;
+  Architecture model;
+  Hardware hardware;
+  NumberType storage_type;  // of the trainable weights, as they are gathered
+  Parameters parameters;
+};
+
+// Reads the model's config.json, and completes the config from the adapter that it starts from.
+Architecture describe_model(Config& config, const fs::path& model_folder, const fs::path& adapter_folder);
+
+}  // namespace ballast

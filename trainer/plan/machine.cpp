@@ -1,0 +1,80 @@
+#include "trainer/plan/machine.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <limits>
+#include <string>
+
+namespace ballast {
+namespace {
+
+constexpr int64_t unlimited = std::numeric_limits<int64_t>::max();
+
+// From a line such as "MemAvailable:  123 kB".
+int64_t bytes_in(const fs::path& file, std::string_view label) {
+  std::ifstream lines(file);
+  for (std::string line; std::getline(lines, line);)
+    if (line.starts_with(label)) return std::stoll(line.substr(label.size())) * 1024;
+  return unlimited;
+}
+
+int64_t tightest_limit(const fs::path& mount, const fs::path& group, const char* file) {
+  int64_t tightest = unlimited;
+  for (fs::path level = group.relative_path();; level = level.parent_path()) {
+    int64_t limit = 0;
+    if (std::ifstream(mount / level / file) >> limit) tightest = std::min(tightest, limit);  // "max" reads as no number
+    if (level.empty()) return tightest;
+  }
+}
+
+}  // namespace
+
+int64_t usable_host_memory(const fs::path& root) {
+  int64_t usable = bytes_in(root / "proc/meminfo", "MemAvailable:");
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const fs::path group = line.substr(line.find(':', line.find(':') + 1) + 1);
+    if (line.starts_with("0::")) usable = std::min(usable, tightest_limit(root / "sys/fs/cgroup", group, "memory.max"));
+    if (line.find(":memory:") != std::string::npos)
+      usable = std::min(usable, tightest_limit(root / "sys/fs/cgroup/memory", group, "memory.limit_in_bytes"));
+  }
+  return usable;
+}
+
+// Not getrusage, whose figure includes what the process held before it called exec.
+int64_t peak_resident_bytes() { return bytes_in("/proc/self/status", "VmHWM:"); }
+
+std::vector<int> allowed_cpus() {
+  cpu_set_t mask;
+  if (sched_getaffinity(0, sizeof mask, &mask) != 0) return {0};
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu)
+    if (CPU_ISSET(cpu, &mask)) cpus.push_back(cpu);
+  return cpus;
+}
+
+int thread_count(const std::vector<int>& cpus, const std::vector<std::vector<int>>& cpus_of_node_ranks) {
+  if (const char* asked = std::getenv("OMP_NUM_THREADS"); asked != nullptr)
+    if (const auto threads = std::strtol(asked, nullptr, 10); threads > 0) return static_cast<int>(threads);
+  double share = 0;
+  for (const int cpu : cpus) {
+    const auto users = std::ranges::count_if(
+        cpus_of_node_ranks, [&](const auto& theirs) { return std::ranges::binary_search(theirs, cpu); });
+    share += 1.0 / static_cast<double>(users);
+  }
+  return std::max(1, static_cast<int>(share + 1e-6));
+}
+
+bool was_given_gpus() {
+  if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES"); visible != nullptr) {
+    const std::string_view list = visible;
+    return !list.empty() && list != "-1" && list != "NoDevFiles";
+  }
+  if (std::getenv("SLURM_JOB_ID") != nullptr) return std::getenv("SLURM_GPUS_ON_NODE") != nullptr;
+  return fs::exists("/dev/nvidiactl");
+}
+
+}  // namespace ballast

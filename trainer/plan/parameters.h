@@ -1,0 +1,93 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "io/config/config.h"
+#include "io/model/architecture.h"
+#include "io/model/safetensors.h"
+
+namespace ballast {
+
+// How a segment's weights are stored and sent. Tensors start, and ranges are cut, at the edges of its blocks.
+struct Format {
+  Quantization quantization = Quantization::none;
+  NumberType type = NumberType::fp32;  // if it isn't quantised
+
+  int64_t block_elements() const;
+  int64_t bytes_of(int64_t elements) const;  // a whole number of blocks, if quantised
+  bool is(NumberType plain) const { return quantization == Quantization::none && type == plain; }
+};
+
+struct Tensor {
+  enum class Role { base, lora_a, lora_b };
+
+  std::string name;
+  Shape shape;
+  Role role = Role::base;
+  int64_t offset = 0;  // in its segment, in elements
+
+  int64_t rows() const { return shape.size() == 2 ? shape.front() : 1; }
+  int64_t columns() const { return shape.back(); }
+  int64_t elements() const { return rows() * columns(); }
+  bool decays() const { return shape.size() == 2; }  // transformers spares biases and norms
+};
+
+// A unit's tensors of one format and trainability, end to end.
+struct Segment {
+  int unit = 0;
+  Format format;
+  bool trainable = false;
+  std::vector<Tensor> tensors;
+  int64_t elements = 0;  // with the padding after each tensor
+};
+
+// What is gathered at once: the embedding, a block or the head.
+struct Unit {
+  std::string name;
+  std::vector<int> segments;
+};
+
+struct TensorId {
+  int segment = -1;
+  int index = 0;
+
+  explicit operator bool() const { return segment >= 0; }
+};
+
+struct NormTensors {
+  TensorId weight, bias;
+};
+
+struct LinearTensors {
+  TensorId weight, bias, lora_a, lora_b;
+};
+
+struct BlockTensors {
+  NormTensors attention_norm, mlp_norm;
+  Projections<LinearTensors> projections;
+};
+
+// Every tensor of the model and its adapters, and where it lies. It is the same on all ranks.
+struct Parameters {
+  static constexpr int embedding_unit = 0;
+  static constexpr int unit_of_block(int64_t block) { return static_cast<int>(block) + 1; }
+
+  std::vector<Segment> segments;
+  std::vector<Unit> units;
+  int head_unit = 0;  // the embedding's own, if they are tied
+
+  TensorId embedding;
+  std::vector<BlockTensors> blocks;
+  NormTensors final_norm;
+  LinearTensors head;
+
+  const Tensor& operator[](TensorId id) const { return segments[id.segment].tensors[id.index]; }
+  int segment_count() const { return static_cast<int>(segments.size()); }
+  bool is_block(int unit) const { return unit != embedding_unit && unit != head_unit; }
+  int64_t count(bool trainable) const;
+};
+
+Parameters lay_out_parameters(const Architecture& model, const Config& config, NumberType trainable, NumberType frozen);
+
+}  // namespace ballast

@@ -1,0 +1,252 @@
+#include "trainer/plan/plan.h"
+
+#include <algorithm>
+#include <limits>
+#include <optional>
+
+#include "trainer/plan/estimate.h"
+
+namespace ballast {
+namespace {
+
+// The estimate is rough, so among plans this close to the fastest, the one that takes the least memory wins.
+constexpr double speed_tolerance = 1.03;
+
+struct Candidate {
+  Settings settings;
+  std::shared_ptr<const Division> division;
+  double seconds = 0;  // with as few blocks recomputed as the config allows
+};
+
+template <typename T>
+std::vector<T> choices(const Auto<T>& fixed, std::vector<T> otherwise) {
+  return fixed ? std::vector<T>{*fixed} : std::move(otherwise);
+}
+
+// `most`, about half of it, and so on down to 1.
+std::vector<int64_t> halvings(int64_t most) {
+  std::vector<int64_t> sizes{most};
+  while (sizes.back() > 1) sizes.push_back(divide_up(sizes.back(), 2));
+  return sizes;
+}
+
+int64_t total_bytes(const Plan& plan) {
+  int64_t total = 0;
+  for (size_t kind = 0; kind < plan.buffers.size(); ++kind)
+    for (const Place place : all_places)
+      total += plan.division->kinds[kind].count * plan.buffers[kind].list.total_bytes(place);
+  return total;
+}
+
+class Search {
+ public:
+  explicit Search(const Job& job) : job_(job), tuning_(job.config.tuning), step_model_(job) {}
+
+  Plan run() {
+    for (const Settings& placement : placements()) consider(placement);
+    std::ranges::stable_sort(candidates_, {}, &Candidate::seconds);
+    std::vector<Plan> fitting;
+    for (const Candidate& candidate : candidates_) {
+      if (candidate.seconds > slowest_wanted_) break;
+      std::optional<Plan> plan = with_least_recomputation(candidate);
+      if (!plan) continue;
+      slowest_wanted_ = std::min(slowest_wanted_, plan->step_seconds * speed_tolerance);
+      fitting.push_back(std::move(*plan));
+      std::erase_if(fitting, [&](const Plan& other) { return other.step_seconds > slowest_wanted_; });
+    }
+    return fitting.empty() ? *nearest_ : *std::ranges::min_element(fitting, {}, total_bytes);
+  }
+
+  bool can_fit() const {
+    return std::ranges::any_of(placements(),
+                               [&](const Settings& lean) { return Plan(job_, lean, divide(lean)).fits(); });
+  }
+
+ private:
+  int64_t fewest_recomputed() const { return tuning_.gradient_checkpointing.value_or(false) ? job_.model.layers : 0; }
+  int64_t most_recomputed() const { return tuning_.gradient_checkpointing.value_or(true) ? job_.model.layers : 0; }
+
+  // Each way to place the state, with the other settings at their leanest.
+  std::vector<Settings> placements() const {
+    std::vector<Sharding> shardings{Sharding::full};
+    if (job_.hardware.node_memory.size() > 1) shardings.push_back(Sharding::node);
+    if (job_.config.lora && job_.hardware.rank_count() > 1) shardings.push_back(Sharding::replicate_frozen);
+    const auto offloads = job_.hardware.kind == DeviceKind::cpu ? std::vector{false} : std::vector{false, true};
+    Settings lean{.keep_gathered = tuning_.keep_gathered.value_or(false),
+                  .recomputed_blocks = most_recomputed(),
+                  .micro_batch_size = tuning_.micro_batch_size.value_or(1),
+                  .wave_size = tuning_.wave_size.value_or(1)};
+    lean.mlp_tile_tokens = tiles(lean.micro_batch_size).back();
+    std::vector<Settings> all;
+    for (const Sharding sharding : choices(tuning_.sharding, shardings)) {
+      for (const bool parameters : choices(tuning_.offload_parameters, offloads)) {
+        for (const bool optimizer : choices(tuning_.offload_optimizer, offloads)) {
+          for (const bool activations : choices(tuning_.offload_activations, offloads)) {
+            lean.sharding = sharding;
+            lean.offload_parameters = parameters;
+            lean.offload_optimizer = optimizer;
+            lean.offload_activations = activations;
+            all.push_back(lean);
+          }
+        }
+      }
+    }
+    return all;
+  }
+
+  std::vector<int64_t> tiles(int64_t micro_batch_size) const {
+    std::vector<int64_t> sizes{micro_batch_size * job_.config.data.sequence_len};
+    for (const int64_t size : {8192, 2048, 512})
+      if (size < sizes.front()) sizes.push_back(size);
+    return choices(tuning_.mlp_tile_tokens, sizes);
+  }
+
+  std::vector<double> batch_shares() const {
+    if (!tuning_.batch_shares.empty()) return tuning_.batch_shares;
+    std::vector<double> shares;
+    for (const RankHardware& rank : job_.hardware.ranks) {
+      const Processor& it = *rank.processor;
+      const double rate = job_.storage_type == NumberType::fp32 ? it.fp32_flops : it.half_flops;
+      shares.push_back(job_.hardware.kind == DeviceKind::cpu ? rank.threads : rate / 1e12);
+    }
+    return shares;
+  }
+
+  // Devices of different sizes share the state in proportion to the room that their other buffers leave.
+  std::shared_ptr<const Division> divide(const Settings& lean) const {
+    const auto with = [&](std::vector<double> shares) {
+      return std::make_shared<const Division>(job_, lean.sharding, std::move(shares), batch_shares());
+    };
+    if (!tuning_.state_shares.empty()) return with(tuning_.state_shares);
+    const auto& ranks = job_.hardware.ranks;
+    const auto even = with(std::vector<double>(ranks.size(), 1));
+    const auto [least, most] = std::ranges::minmax(ranks, {}, &RankHardware::device_capacity);
+    const bool alike = most.device_capacity - least.device_capacity <= most.device_capacity / 50;
+    if (alike || job_.hardware.kind == DeviceKind::cpu || (lean.offload_parameters && lean.offload_optimizer))
+      return even;
+    const Plan plan(job_, lean, even);
+    std::vector<double> shares;
+    for (int rank = 0; rank < job_.hardware.rank_count(); ++rank) {
+      const RankBuffers& buffers = plan.buffers_of(rank);
+      const int64_t room = ranks[rank].device_capacity - buffers.device_bytes() + buffers.state.own_device_bytes;
+      shares.push_back(static_cast<double>(std::max<int64_t>(room, 0)) / (1 << 30));
+    }
+    return std::ranges::max(shares) > 0 ? with(shares) : even;
+  }
+
+  void consider(const Settings& lean) {
+    const std::shared_ptr<const Division> division = divide(lean);
+    Plan leanest = plan_of(lean, division);
+    const auto shortfall = [](const Plan& plan) { return plan.device_shortfall + plan.host_shortfall; };
+    const bool fits = leanest.fits();
+    if (!nearest_ || shortfall(leanest) < shortfall(*nearest_)) nearest_ = std::move(leanest);
+    if (!fits) return;
+
+    Settings settings = lean;
+    settings.recomputed_blocks = fewest_recomputed();
+    for (const bool keep : choices(tuning_.keep_gathered, {false, true})) {
+      settings.keep_gathered = keep;
+      for (const int64_t rows : choices(tuning_.micro_batch_size, halvings(division->most_rows))) {
+        settings.micro_batch_size = rows;
+        for (const int64_t wave : choices(tuning_.wave_size, halvings(divide_up(division->most_rows, rows)))) {
+          settings.wave_size = wave;
+          for (const int64_t tile : tiles(rows)) {
+            settings.mlp_tile_tokens = tile;
+            candidates_.push_back({settings, division, seconds_of(settings, *division)});
+          }
+        }
+      }
+    }
+  }
+
+  std::optional<Plan> with_least_recomputation(const Candidate& candidate) const {
+    Settings settings = candidate.settings;
+    // Fewer than `low` don't fit, and `high` does.
+    int64_t low = fewest_recomputed();
+    int64_t high = settings.recomputed_blocks = most_recomputed();
+    Plan best = plan_of(settings, candidate.division);
+    if (!best.fits()) return {};
+    while (low < high) {
+      settings.recomputed_blocks = low;
+      if (seconds_of(settings, *candidate.division) > slowest_wanted_) return {};
+      settings.recomputed_blocks = (low + high) / 2;
+      if (Plan plan = plan_of(settings, candidate.division); plan.fits()) {
+        high = settings.recomputed_blocks;
+        best = std::move(plan);
+      } else {
+        low = settings.recomputed_blocks + 1;
+      }
+    }
+    return best;
+  }
+
+  double seconds_of(const Settings& settings, const Division& division) const {
+    double slowest = 0;
+    for (const Division::Kind& kind : division.kinds)
+      slowest = std::max(slowest, step_model_.seconds(settings, kind.first_rank, kind.groups,
+                                                      division.workload(settings, kind.first_rank)));
+    return slowest;
+  }
+
+  Plan plan_of(const Settings& settings, const std::shared_ptr<const Division>& division) const {
+    Plan plan(job_, settings, division);
+    plan.step_seconds = seconds_of(settings, *division);
+    return plan;
+  }
+
+  const Job& job_;
+  const TuningConfig& tuning_;
+  StepModel step_model_;
+  std::vector<Candidate> candidates_;
+  std::optional<Plan> nearest_;
+  double slowest_wanted_ = std::numeric_limits<double>::infinity();
+};
+
+}  // namespace
+
+Plan::Plan(const Job& job, const Settings& chosen, std::shared_ptr<const Division> divided)
+    : settings(chosen), division(std::move(divided)) {
+  for (const Division::Kind& kind : division->kinds) {
+    const int rank = kind.first_rank;
+    buffers.emplace_back(job, settings, rank, kind.groups, division->workload(settings, rank));
+    device_shortfall =
+        std::max(device_shortfall, buffers.back().device_bytes() - job.hardware.ranks[rank].device_capacity);
+  }
+  for (const Division::NodeKind& kind : division->node_kinds)
+    host_shortfall = std::max(host_shortfall, node_bytes(kind.first_node) - job.hardware.node_memory[kind.first_node]);
+}
+
+int64_t Plan::node_bytes(int node) const {
+  int64_t bytes = 0;
+  for (const int kind : division->node_kinds[division->kind_of_node[node]].rank_kinds)
+    bytes += buffers[kind].host_bytes();
+  return bytes;
+}
+
+Plan make_plan(const Job& job) { return Search(job).run(); }
+
+bool can_fit(const Job& job) { return Search(job).can_fit(); }
+
+Config resolved_config(const Job& job, const Plan& plan) {
+  const Settings& settings = plan.settings;
+  Config config = job.config;
+  config.hardware.device = job.hardware.kind;
+  config.hardware.device_memory.clear();
+  for (const RankHardware& rank : job.hardware.ranks) config.hardware.device_memory.push_back(rank.device_capacity);
+  const Precision half = job.storage_type == NumberType::bf16 ? Precision::bf16 : Precision::fp16;
+  config.precision = job.storage_type == NumberType::fp32 ? Precision::fp32 : half;
+  config.tuning = {.micro_batch_size = settings.micro_batch_size,
+                   .wave_size = settings.wave_size,
+                   .sharding = settings.sharding,
+                   .gradient_checkpointing = settings.recomputed_blocks > 0,
+                   .keep_gathered = settings.keep_gathered,
+                   .offload_parameters = settings.offload_parameters,
+                   .offload_optimizer = settings.offload_optimizer,
+                   .offload_activations = settings.offload_activations,
+                   .mlp_tile_tokens = settings.mlp_tile_tokens,
+                   .batch_shares = plan.division->batch_shares,
+                   .state_shares = plan.division->state_shares};
+  return config;
+}
+
+}  // namespace ballast

@@ -1,0 +1,192 @@
+#include "trainer/plan/report.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "io/json.h"
+#include "io/progress.h"
+#include "trainer/plan/advice.h"
+
+namespace ballast {
+namespace {
+
+std::string_view name_of(Sharding sharding) {
+  if (sharding == Sharding::full) return "full";
+  return sharding == Sharding::node ? "node" : "replicate_frozen";
+}
+
+std::string_view offload_name(bool offloaded) { return offloaded ? "cpu" : "none"; }
+
+std::vector<double> normalized(std::vector<double> shares) {
+  const double total = std::accumulate(shares.begin(), shares.end(), 0.0);
+  for (double& share : shares) share /= total;
+  return shares;
+}
+
+struct DiskNeeds {
+  int64_t each_bytes;
+  int64_t each_files;
+  int64_t at_once;  // those kept, and the one being written
+  int64_t final_bytes;
+
+  int64_t total_bytes() const { return each_bytes * at_once + final_bytes; }
+};
+
+DiskNeeds disk_needs(const Job& job, const Plan& plan) {
+  constexpr int64_t files_beside_shards = 8;  // the manifest, the configs and the tokenizer
+  const int64_t result = job.parameters.count(true) * (job.config.lora ? 4 : size_of(job.model.weight_type));
+  return {checkpoint_bytes(job) + (job.config.lora ? result : 0),
+          plan.division->kinds.front().groups.trainable.size() + files_beside_shards,
+          job.config.loop.saving.never ? 1 : job.config.loop.save_total_limit + 1, result};
+}
+
+std::string describe_job(const Job& job) {
+  const int64_t trainable = job.parameters.count(true);
+  const auto count = [](int64_t weights) {
+    const auto real = static_cast<double>(weights);
+    return real < 1e9 ? fmt::format("{:.1f}M", real / 1e6) : fmt::format("{:.1f}B", real / 1e9);
+  };
+  std::string method = job.config.lora ? "LoRA" : "full fine-tune";
+  if (job.config.quantization != Quantization::none)
+    method += job.config.quantization == Quantization::nf4 ? " on NF4" : " on int8";
+  return fmt::format("{}, {} of {} weights trained, {} rows of {} tokens a step", method, count(trainable),
+                     count(trainable + job.parameters.count(false)), job.global_batch_size(),
+                     job.config.data.sequence_len);
+}
+
+std::string usage(int64_t needed, int64_t capacity) {
+  return fmt::format("{} of {}, {} {}", format_bytes(needed), format_bytes(capacity),
+                     format_bytes(std::abs(capacity - needed)), needed <= capacity ? "left" : "SHORT");
+}
+
+std::string rank_table(const Job& job, const Plan& plan, const Division::Kind& kind) {
+  const int rank = kind.first_rank;
+  const RankHardware& hardware = job.hardware.ranks[rank];
+  const RankBuffers& buffers = plan.buffers_of(rank);
+  std::string text = fmt::format("\n{} x {}{} in {}, from rank {}: each has {:.1f}% of the state and {} of the rows\n",
+                                 kind.count, job.hardware.kind == DeviceKind::simulated ? "simulated " : "",
+                                 hardware.processor->name, name_of(job.compute_type(rank)), rank,
+                                 100 * kind.groups.trainable.fraction(), plan.division->rows[rank]);
+  std::vector<BufferList::Line> lines = buffers.list.lines();
+  std::ranges::stable_sort(lines, {}, [](const auto& line) { return std::pair(line.place, -line.bytes); });
+  for (const BufferList::Line& line : lines)
+    text += fmt::format("  {:<8}{:<26}{:>12}\n", name_of(line.place), line.name, format_bytes(line.bytes));
+  return text + fmt::format("  device peak: {}\n  host peak: {}\n",
+                            usage(buffers.device_bytes(), hardware.device_capacity),
+                            format_bytes(buffers.host_bytes()));
+}
+
+Json settings_json(const Job& job, const Settings& settings) {
+  return {{"device", name_of(job.hardware.kind)},
+          {"storage_type", name_of(job.storage_type)},
+          {"global_batch_size", job.global_batch_size()},
+          {"micro_batch_size", settings.micro_batch_size},
+          {"wave_size", settings.wave_size},
+          {"sharding", name_of(settings.sharding)},
+          {"gradient_checkpointing", settings.recomputed_blocks > 0},
+          {"recomputed_blocks", settings.recomputed_blocks},
+          {"keep_gathered", settings.keep_gathered},
+          {"mlp_tile_tokens", settings.mlp_tile_tokens},
+          {"offload",
+           {{"parameters", offload_name(settings.offload_parameters)},
+            {"optimizer", offload_name(settings.offload_optimizer)},
+            {"activations", offload_name(settings.offload_activations)}}}};
+}
+
+Json ranks_json(const Job& job, const Plan& plan) {
+  const std::vector<double> state = normalized(plan.division->state_shares);
+  const std::vector<double> batch = normalized(plan.division->batch_shares);
+  Json ranks = Json::array();
+  for (int rank = 0; rank < job.hardware.rank_count(); ++rank) {
+    const RankBuffers& buffers = plan.buffers_of(rank);
+    const RankHardware& hardware = job.hardware.ranks[rank];
+    Json lines = Json::array();
+    for (const BufferList::Line& line : buffers.list.lines())
+      lines.push_back({{"name", line.name}, {"place", name_of(line.place)}, {"bytes", line.bytes}});
+    ranks.push_back({{"rank", rank},
+                     {"node", hardware.node},
+                     {"processor", hardware.processor->name},
+                     {"compute_type", name_of(job.compute_type(rank))},
+                     {"device_bytes", buffers.device_bytes()},
+                     {"device_capacity_bytes", hardware.device_capacity},
+                     {"host_bytes", buffers.host_bytes()},
+                     {"state_share", state[rank]},
+                     {"batch_share", batch[rank]},
+                     {"rows", plan.division->rows[rank]},
+                     {"buffers", std::move(lines)}});
+  }
+  return ranks;
+}
+
+}  // namespace
+
+int64_t checkpoint_bytes(const Job& job) {
+  const int64_t weights = job.parameters.count(true);
+  if (job.config.optimizer.kind == OptimizerConfig::Kind::adamw) return 12 * weights;
+  return job.config.optimizer.kind == OptimizerConfig::Kind::adamw_8bit ? 6 * weights + weights / 32 : 4 * weights;
+}
+
+std::string describe_settings(const Job& job, const Plan& plan) {
+  const Settings& it = plan.settings;
+  std::string offloaded;
+  for (const auto& [name, on] :
+       {std::pair("parameters", it.offload_parameters), std::pair("optimizer", it.offload_optimizer),
+        std::pair("activations", it.offload_activations)})
+    if (on) offloaded += fmt::format("{}{}", offloaded.empty() ? "" : " + ", name);
+  std::string text = fmt::format("sharding {}, offload {}, {} of {} blocks recomputed, micro-batch {}, wave {}",
+                                 name_of(it.sharding), offloaded.empty() ? "none" : offloaded, it.recomputed_blocks,
+                                 job.model.layers, it.micro_batch_size, it.wave_size);
+  if (it.mlp_tile_tokens < it.micro_batch_size * job.config.data.sequence_len)
+    text += fmt::format(", MLP tiles of {}", it.mlp_tile_tokens);
+  return it.keep_gathered ? text + ", gathered weights kept" : text;
+}
+
+std::string plan_table(const Job& job, const Plan& plan, std::optional<int64_t> steps) {
+  std::string text = fmt::format("Job: {}\nSettings: {}\n", describe_job(job), describe_settings(job, plan));
+  const Division& division = *plan.division;
+  for (const Division::Kind& kind : division.kinds) text += rank_table(job, plan, kind);
+  text += "\n";
+  for (size_t kind = 0; kind < division.node_kinds.size(); ++kind) {
+    const int node = division.node_kinds[kind].first_node;
+    text += fmt::format("{} x node, from node {}: host memory {}\n", std::ranges::count(division.kind_of_node, kind),
+                        node, usage(plan.node_bytes(node), job.hardware.node_memory[node]));
+  }
+  const DiskNeeds disk = disk_needs(job, plan);
+  text += fmt::format("Disk: {} in about {} files for each checkpoint; {} for {} at once and the result\n",
+                      format_bytes(disk.each_bytes), disk.each_files, format_bytes(disk.total_bytes()), disk.at_once);
+  if (!plan.fits()) return text + "It doesn't fit.\n";
+  const int64_t counted = steps.value_or(1000);
+  text +=
+      fmt::format("Estimate, not measured: {:.3g} s a step, {:.2f} hours for {} {} steps\nIt fits.", plan.step_seconds,
+                  plan.step_seconds * static_cast<double>(counted) / 3600, steps ? "all" : "each", counted);
+  const std::string hint = retune_hint(job, plan);
+  return text + (hint.empty() ? "" : " " + hint) + "\n";
+}
+
+std::string plan_json(const Job& job, const Plan& plan, std::optional<int64_t> steps) {
+  Json nodes = Json::array();
+  for (int node = 0; node < std::ssize(job.hardware.node_memory); ++node)
+    nodes.push_back({{"node", node},
+                     {"host_bytes", plan.node_bytes(node)},
+                     {"host_capacity_bytes", job.hardware.node_memory[node]}});
+  const DiskNeeds disk = disk_needs(job, plan);
+  const Json hours = steps ? Json(plan.step_seconds * static_cast<double>(*steps) / 3600) : Json();
+  const Json report = {{"fits", plan.fits()},
+                       {"device_shortfall_bytes", plan.device_shortfall},
+                       {"host_shortfall_bytes", plan.host_shortfall},
+                       {"remedies", plan.fits() ? std::vector<std::string>() : remedies(job)},
+                       {"settings", settings_json(job, plan.settings)},
+                       {"estimate", {{"step_seconds", plan.step_seconds}, {"total_hours", hours}}},
+                       {"disk",
+                        {{"checkpoint_bytes", disk.each_bytes},
+                         {"checkpoint_files", disk.each_files},
+                         {"total_bytes", disk.total_bytes()}}},
+                       {"nodes", std::move(nodes)},
+                       {"ranks", ranks_json(job, plan)}};
+  return report.dump(2) + "\n";
+}
+
+}  // namespace ballast
