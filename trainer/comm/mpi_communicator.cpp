@@ -1,0 +1,108 @@
+// Collectives as rounds of pairwise exchanges. Unlike MPI's own, they take ranges of any size in place, allocate
+// nothing, and add in an order that is the same on every run.
+#include <array>
+
+#include "trainer/comm/mpi_wait.h"
+#include "trainer/comm/world.h"
+#include "trainer/kernels/vector_math.h"
+
+namespace ballast {
+namespace {
+
+class MpiCommunicator final : public Communicator {
+ public:
+  MpiCommunicator(int group, int world_rank, Device& device, Bytes staging) : device_(device), staging_(staging) {
+    MPI_Comm_split(MPI_COMM_WORLD, group, world_rank, &ranks_);
+    MPI_Comm_rank(ranks_, &rank_);
+    MPI_Comm_size(ranks_, &size_);
+  }
+  MpiCommunicator(const MpiCommunicator&) = delete;
+  MpiCommunicator& operator=(const MpiCommunicator&) = delete;
+  ~MpiCommunicator() override { MPI_Comm_free(&ranks_); }
+
+  void gather(Bytes whole, std::vector<int64_t> edges) override {
+    queue(whole, [=, this] { gather_now(whole, edges, 1); });
+  }
+
+  void reduce(std::span<float> whole, std::vector<int64_t> edges) override {
+    queue(std::as_bytes(whole), [=, this] { reduce_now(std::as_writable_bytes(whole), edges); });
+  }
+
+  void all_reduce(std::span<float> whole) override {
+    std::vector<int64_t> edges;
+    for (int rank = 0; rank <= size_; ++rank) edges.push_back(std::ssize(whole) * rank / size_);
+    queue(std::as_bytes(whole), [=, this] {
+      reduce_now(std::as_writable_bytes(whole), edges);
+      gather_now(std::as_writable_bytes(whole), edges, sizeof(float));
+    });
+  }
+
+ private:
+  void queue(ConstBytes whole, std::function<void()> work) {
+    if (size_ == 1) return;
+    device_.submit(Stream::network, {{whole, true}}, [this, work = std::move(work)] {
+      meet(ranks_);
+      work();
+    });
+  }
+
+  int neighbour(int distance) const { return (rank_ + size_ + distance) % size_; }
+
+  static Bytes range_of(Bytes whole, const std::vector<int64_t>& edges, int rank, int64_t element_bytes) {
+    return slice(whole, edges[rank] * element_bytes, (edges[rank + 1] - edges[rank]) * element_bytes);
+  }
+
+  static Bytes piece_of(Bytes range, size_t first, size_t most) {
+    return first < range.size() ? range.subspan(first, std::min(most, range.size() - first)) : Bytes();
+  }
+
+  void gather_now(Bytes whole, const std::vector<int64_t>& edges, int64_t element_bytes) const {
+    constexpr size_t most = size_t{1} << 30;  // MPI counts in int
+    const Bytes own = range_of(whole, edges, rank_, element_bytes);
+    for (int distance = 1; distance < size_; ++distance) {
+      const Bytes theirs = range_of(whole, edges, neighbour(-distance), element_bytes);
+      for (size_t first = 0; first < std::max(own.size(), theirs.size()); first += most)
+        exchange(piece_of(own, first, most), piece_of(theirs, first, most), distance);
+    }
+  }
+
+  void reduce_now(Bytes whole, const std::vector<int64_t>& edges) const {
+    const Bytes own = range_of(whole, edges, rank_, sizeof(float));
+    for (int distance = 1; distance < size_; ++distance) {
+      const Bytes theirs = range_of(whole, edges, neighbour(distance), sizeof(float));
+      for (size_t first = 0; first < std::max(own.size(), theirs.size()); first += staging_.size()) {
+        const auto sums = as_span<float>(piece_of(own, first, staging_.size()));
+        exchange(piece_of(theirs, first, staging_.size()), staging_.first(sums.size_bytes()), distance);
+        vector::add_scaled(as_span<float>(staging_).data(), 1, sums.data(), std::ssize(sums));
+      }
+    }
+  }
+
+  // Sends to the rank `distance` ahead, and receives from the one as far behind. Nothing is sent for an empty piece.
+  void exchange(ConstBytes sent, Bytes received, int distance) const {
+    std::array<MPI_Request, 2> requests{MPI_REQUEST_NULL, MPI_REQUEST_NULL};
+    if (!received.empty())
+      MPI_Irecv(received.data(), static_cast<int>(received.size()), MPI_BYTE, neighbour(-distance), 0, ranks_, requests.data());
+    if (!sent.empty())
+      MPI_Isend(sent.data(), static_cast<int>(sent.size()), MPI_BYTE, neighbour(distance), 0, ranks_, &requests[1]);
+    for (int done = 0, polls = 1; done == 0; ++polls) {
+      MPI_Testall(2, requests.data(), &done, MPI_STATUSES_IGNORE);
+      if (polls % 256 == 0) std::this_thread::yield();  // the peer may need this very core
+    }
+  }
+
+  Device& device_;
+  Bytes staging_;
+  MPI_Comm ranks_ = MPI_COMM_NULL;
+  int rank_ = 0;
+  int size_ = 1;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> World::communicator(int group, Device& device, Bytes staging) const {
+  meet(MPI_COMM_WORLD);
+  return std::make_unique<MpiCommunicator>(group, rank_, device, staging);
+}
+
+}  // namespace ballast

@@ -1,0 +1,103 @@
+#include "trainer/comm/world.h"
+
+#include <cstdlib>
+#include <numeric>
+
+#include "trainer/comm/mpi_wait.h"
+
+namespace ballast {
+namespace {
+
+template <typename T>
+void sum_over_world(std::span<T> values, MPI_Datatype type) {
+  meet(MPI_COMM_WORLD);
+  MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), type, MPI_SUM, MPI_COMM_WORLD);
+}
+
+std::vector<std::string> gather_texts(const World& world, const std::string& own, bool to_all) {
+  meet(MPI_COMM_WORLD);
+  const int length = static_cast<int>(own.size());
+  std::vector<int> lengths(static_cast<size_t>(world.size()));
+  MPI_Allgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, MPI_COMM_WORLD);
+  std::vector<int> starts(lengths.size());
+  std::exclusive_scan(lengths.begin(), lengths.end(), starts.begin(), 0);
+  const bool receives = to_all || world.is_first();
+  std::string all(static_cast<size_t>(receives ? starts.back() + lengths.back() : 0), '\0');
+  if (to_all) {
+    MPI_Allgatherv(own.data(), length, MPI_CHAR, all.data(), lengths.data(), starts.data(), MPI_CHAR, MPI_COMM_WORLD);
+  } else {
+    MPI_Gatherv(own.data(), length, MPI_CHAR, all.data(), lengths.data(), starts.data(), MPI_CHAR, 0, MPI_COMM_WORLD);
+  }
+  std::vector<std::string> texts;
+  for (size_t rank = 0; receives && rank < lengths.size(); ++rank) texts.push_back(all.substr(starts[rank], lengths[rank]));
+  return texts;
+}
+
+}  // namespace
+
+World::World() {
+  int granted = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
+  MPI_Comm_size(MPI_COMM_WORLD, &size_);
+  if (granted < MPI_THREAD_MULTIPLE && size_ > 1)
+    throw Failure("This MPI library doesn't support threads. Use an Open MPI that has MPI_THREAD_MULTIPLE.");
+}
+
+World::~World() {
+  meet(MPI_COMM_WORLD);
+  MPI_Finalize();
+}
+
+int World::first_rank_of_node() const {
+  MPI_Comm node = MPI_COMM_NULL;
+  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &node);
+  int first = rank_;
+  MPI_Bcast(&first, 1, MPI_INT, 0, node);
+  MPI_Comm_free(&node);
+  return first;
+}
+
+std::string World::broadcast(std::string from_first) const {
+  if (!is_first()) from_first.clear();
+  return all_gather(from_first).front();
+}
+
+std::vector<std::string> World::all_gather(const std::string& own) const { return gather_texts(*this, own, true); }
+std::vector<std::string> World::gather_to_first(const std::string& own) const { return gather_texts(*this, own, false); }
+
+void World::sum(std::span<double> values) const {
+  if (size_ > 1) sum_over_world(values, MPI_DOUBLE);
+}
+
+void World::sum(std::span<float> values) const {
+  if (size_ > 1) sum_over_world(values, MPI_FLOAT);
+}
+
+void World::agree(const std::function<void()>& work) const {
+  std::string problem;  // the exit status, and then the message
+  try {
+    work();
+  } catch (const std::exception& error) {
+    problem = static_cast<char>(exit_status_of(error)) + std::string(error.what());
+  }
+  const std::vector<std::string> problems = all_gather(problem);
+  for (size_t rank = 0; rank < problems.size(); ++rank) {
+    if (problems[rank].empty()) continue;
+    const std::string origin = rank == 0 ? "" : fmt::format("rank {}: ", rank);
+    throw SharedError(static_cast<ExitStatus>(problems[rank].front()), origin + problems[rank].substr(1));
+  }
+}
+
+void World::on_first(const std::function<void()>& work) const {
+  agree([&] {
+    if (is_first()) work();
+  });
+}
+
+void World::abort(ExitStatus status) {
+  MPI_Abort(MPI_COMM_WORLD, static_cast<int>(status));
+  std::_Exit(static_cast<int>(status));
+}
+
+}  // namespace ballast

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <source_location>
+#include <vector>
+
+#include "trainer/kernels/kernels.h"
+#include "trainer/plan/buffer_list.h"
+#include "trainer/plan/hardware.h"
+
+namespace ballast {
+
+// Work on one stream runs in order, and work on two is ordered only by events. `host` is the CPU's own queue, which
+// runs the offloaded optimizer.
+enum class Stream { compute, upload, download, activations, network, host };
+constexpr size_t stream_count = 6;
+
+// A point in a stream, meaningful to the device that recorded it. An empty one has passed.
+using Event = std::shared_ptr<const void>;
+
+struct Access {
+  ConstBytes bytes;
+  bool writes;
+};
+
+// A rank's memory and streams. Calls return without waiting, but for `synchronize`. One thread makes them all.
+class Device {
+ public:
+  using Caller = std::source_location;
+
+  virtual ~Device() = default;
+
+  // Once for each place. The memory lasts as long as the device, and its contents are undefined.
+  virtual Bytes allocate(Place place, int64_t bytes) = 0;
+  virtual int64_t peak_bytes() const = 0;
+
+  virtual Kernels& kernels(Stream stream) = 0;  // of `compute` or `host`
+  virtual void copy(Stream stream, ConstBytes from, Bytes to) = 0;
+  virtual void zero(Stream stream, Bytes bytes) = 0;
+  // Runs a library's own work, which makes the given accesses, in the stream's order.
+  virtual void submit(Stream stream, std::vector<Access> accesses, std::function<void()> work) = 0;
+
+  virtual Event record(Stream stream) = 0;
+  void wait(Stream stream, const Event& event, Caller caller = Caller::current()) { block(stream, event, caller); }
+  // What is queued on `later` from now on waits for what is on `earlier` so far.
+  void follow(Stream later, Stream earlier, Caller caller = Caller::current()) { block(later, record(earlier), caller); }
+  void synchronize(const Event& event, Caller caller = Caller::current()) { block_caller(event, caller); }
+
+  // The calling thread is about to use pinned or host memory directly.
+  virtual void note_direct_access(Access /*access*/) {}
+
+  // How much of the device's memory the run has used, where the device can tell.
+  virtual std::optional<int64_t> touched_bytes() const { return {}; }
+
+ private:
+  virtual void block(Stream stream, const Event& event, Caller caller) = 0;
+  virtual void block_caller(const Event& event, Caller caller) = 0;
+};
+
+std::unique_ptr<Device> make_cpu_device();
+std::unique_ptr<Device> make_simulated_device(const RankHardware& hardware);
+
+}  // namespace ballast

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <array>
+
+#include "trainer/device/device.h"
+
+namespace ballast {
+
+// A rank's planned buffers, carved from one arena for each place.
+class Memory {
+ public:
+  Memory(Device& device, const BufferList& list, Buffer staging);
+
+  Bytes operator[](const Buffer& buffer) const { return at(buffer, 0); }
+  Bytes at(const Buffer& buffer, int64_t index) const;
+
+  // These reach memory in any place, and wait until they are done. They follow the compute stream's earlier work; the
+  // caller waits for any other stream's.
+  void write(ConstBytes from, Bytes to);
+  void read(ConstBytes from, Bytes to);
+  // At most staging_bytes, as the host can read them, until the next of these calls.
+  ConstBytes view(ConstBytes from);
+
+ private:
+  bool on_device(ConstBytes bytes) const;
+  void copy_and_wait(ConstBytes from, Bytes to);
+
+  Device& device_;
+  std::array<Bytes, all_places.size()> arenas_;
+  Bytes staging_;
+};
+
+}  // namespace ballast

@@ -1,0 +1,162 @@
+#include "trainer/model/block.h"
+
+#include <cmath>
+
+namespace ballast {
+
+Block::Block(RankState& rank, Layers& layers, int64_t block, const MicroBatch& batch)
+    : rank_(rank),
+      layers_(layers),
+      kernels_(rank.device.kernels(Stream::compute)),
+      model_(rank.job.model),
+      buffers_(rank.buffers.activations),
+      tensors_(rank.job.parameters.blocks[block]),
+      batch_(batch),
+      recomputed_(block < rank.settings.recomputed_blocks),
+      saved_index_(recomputed_ ? buffers_.queries.count - 1
+                               : (block - rank.settings.recomputed_blocks) * buffers_.hidden.count + batch.index) {
+  const auto saved = [&](const Buffer& buffer, int64_t columns) { return rank.matrix(buffer, batch.tokens(), columns, saved_index_); };
+  queries_ = saved(buffers_.queries, model_.projections.query.outputs);
+  keys_ = saved(buffers_.keys, model_.projections.key.outputs);
+  values_ = saved(buffers_.values, keys_.columns);
+  attended_ = saved(buffers_.attended, queries_.columns);
+  mlp_input_ = saved(buffers_.mlp_inputs, model_.hidden_size);
+  log_sums_ = {rank.memory.at(buffers_.log_sums, saved_index_), NumberType::fp32, batch.tokens(), model_.heads};
+}
+
+void Block::rotate(Matrix queries, Matrix keys, bool backward) {
+  const ConstMatrix table(rank_.memory[buffers_.rotary_table], NumberType::fp32, rank_.job.config.data.sequence_len,
+                          2 * std::ssize(model_.rotary.frequencies));
+  for (const Matrix& heads : {queries, keys})
+    kernels_.rotate(heads, table, batch_.positions, {model_.head_size, model_.rotary.interleaved, backward});
+}
+
+void Block::attend(ConstMatrix input) {
+  const Matrix normed = scratch(buffers_.normed, model_.hidden_size);
+  const Tokens tokens(batch_);
+  layers_.norm(tensors_.attention_norm, input, normed);
+  layers_.linear(tensors_.projections.query, normed, queries_, Write::replace, tokens);
+  layers_.linear(tensors_.projections.key, normed, keys_, Write::replace, tokens);
+  layers_.linear(tensors_.projections.value, normed, values_, Write::replace, tokens);
+  rotate(queries_, keys_, false);
+  kernels_.attention(queries_, keys_, values_, attended_, log_sums_, rank_.memory[buffers_.attention_workspace], batch_.attention);
+}
+
+void Block::add_attention_output(Matrix to) {
+  layers_.linear(tensors_.projections.output, attended_, to, Write::add, Tokens(batch_));
+}
+
+template <typename Work>
+void Block::for_tiles(const Work& work) {
+  for (int64_t first = 0; first < batch_.tokens(); first += buffers_.mlp_tile) {
+    const int64_t rows = std::min(buffers_.mlp_tile, batch_.tokens() - first);
+    const auto inner = [&](const Buffer& kept, const Buffer& tile, int64_t columns) {
+      return recomputed_ ? rank_.matrix(tile, rows, columns)
+                         : rank_.matrix(kept, batch_.tokens(), columns, saved_index_).row_range(first, rows);
+    };
+    work(Tile{.input = mlp_input_.row_range(first, rows),
+              .hidden = batch_.hidden.row_range(first, rows),
+              .normed = rank_.matrix(buffers_.normed, rows, model_.hidden_size),
+              .gate = inner(buffers_.gates, buffers_.tile_gates, model_.projections.gate.outputs),
+              .up = inner(buffers_.ups, buffers_.tile_ups, model_.projections.up.outputs),
+              .activated = rank_.matrix(buffers_.activated, rows, model_.projections.up.outputs),
+              .tokens = Tokens(batch_, first, rows)});
+  }
+}
+
+void Block::expand(const Tile& tile) {
+  if (!tile.gate.empty()) layers_.linear(tensors_.projections.gate, tile.normed, tile.gate, Write::replace, tile.tokens);
+  layers_.linear(tensors_.projections.up, tile.normed, tile.up, Write::replace, tile.tokens);
+}
+
+void Block::forward() {
+  attend(batch_.hidden);
+  if (model_.parallel_block) kernels_.convert(batch_.hidden, mlp_input_);
+  add_attention_output(batch_.hidden);
+  if (!model_.parallel_block) kernels_.convert(batch_.hidden, mlp_input_);
+  for_tiles([&](const Tile& tile) {
+    layers_.norm(tensors_.mlp_norm, tile.input, tile.normed);
+    expand(tile);
+    kernels_.activate(tile.gate, tile.up, tile.activated, model_.activation);
+    layers_.linear(tensors_.projections.down, tile.activated, tile.hidden, Write::add, tile.tokens);
+  });
+}
+
+// Only up to the MLP's input: mlp_backward repeats the rest tile by tile, and nothing needs the block's output again.
+void Block::recompute(ConstMatrix input) {
+  attend(input);
+  kernels_.convert(input, mlp_input_);
+  if (!model_.parallel_block) add_attention_output(mlp_input_);
+}
+
+void Block::mlp_backward() {
+  for_tiles([&](const Tile& tile) {
+    layers_.norm(tensors_.mlp_norm, tile.input, tile.normed);
+    if (recomputed_) expand(tile);
+    kernels_.activate(tile.gate, tile.up, tile.activated, model_.activation);
+
+    // From here on, `activated`, `gate` and `up` are replaced by their gradients.
+    layers_.linear_backward(tensors_.projections.down, tile.activated, tile.hidden, tile.activated, Write::replace, tile.tokens);
+    kernels_.activate_backward(tile.gate, tile.up, tile.activated, model_.activation);
+    const Matrix d_normed = rank_.matrix(buffers_.d_normed, tile.normed.rows, model_.hidden_size);
+    layers_.linear_backward(tensors_.projections.up, tile.normed, tile.up, d_normed, Write::replace, tile.tokens);
+    if (!tile.gate.empty())
+      layers_.linear_backward(tensors_.projections.gate, tile.normed, tile.gate, d_normed, Write::add, tile.tokens);
+    layers_.norm_backward(tensors_.mlp_norm, tile.input, d_normed, tile.hidden);
+  });
+}
+
+void Block::attention_backward() {
+  const Matrix d_attended = scratch(buffers_.d_normed, attended_.columns);
+  const Matrix d_queries = scratch(buffers_.d_queries, queries_.columns);
+  const Matrix d_keys = scratch(buffers_.d_keys, keys_.columns);
+  layers_.linear_backward(tensors_.projections.output, attended_, batch_.hidden, d_attended, Write::replace, Tokens(batch_));
+  kernels_.attention_backward(queries_, keys_, values_, attended_, log_sums_, d_attended, d_queries, d_keys,
+                              scratch(buffers_.d_values, keys_.columns), rank_.memory[buffers_.attention_workspace],
+                              batch_.attention);
+  rotate(d_queries, d_keys, true);
+}
+
+void Block::projections_backward(ConstMatrix input) {
+  const Matrix normed = scratch(buffers_.normed, model_.hidden_size);
+  const Matrix d_normed = scratch(buffers_.d_normed, model_.hidden_size);
+  const auto back = [&](const LinearTensors& linear, const Buffer& gradient, int64_t columns, Write write) {
+    layers_.linear_backward(linear, normed, scratch(gradient, columns), d_normed, write, Tokens(batch_));
+  };
+  layers_.norm(tensors_.attention_norm, input, normed);
+  back(tensors_.projections.query, buffers_.d_queries, queries_.columns, Write::replace);
+  back(tensors_.projections.key, buffers_.d_keys, keys_.columns, Write::add);
+  back(tensors_.projections.value, buffers_.d_values, keys_.columns, Write::add);
+  layers_.norm_backward(tensors_.attention_norm, input, d_normed, batch_.hidden);
+}
+
+void Block::backward(ConstMatrix input) {
+  if (recomputed_) recompute(input);
+  // In a parallel block, attention's gradient is the block's own, before the MLP adds to it.
+  if (model_.parallel_block) attention_backward();
+  mlp_backward();
+  if (!model_.parallel_block) attention_backward();
+  projections_backward(input);
+}
+
+void write_rotary_table(RankState& rank) {
+  const Rotary& rotary = rank.job.model.rotary;
+  const auto table = rank.span_of<float>(rank.buffers.activations.rotary_table);
+  const int64_t pairs = std::ssize(rotary.frequencies);
+  const int64_t piece = 256 * 2 * pairs;
+  std::vector<float> values;
+  for (int64_t first = 0; first < std::ssize(table); first += piece) {
+    values.resize(static_cast<size_t>(std::min(piece, std::ssize(table) - first)));
+    for (int64_t row = 0; row < std::ssize(values); row += 2 * pairs) {
+      const int64_t position = (first + row) / (2 * pairs);
+      for (int64_t pair = 0; pair < pairs; ++pair) {
+        const float angle = static_cast<float>(position) * rotary.frequencies[pair];
+        values[row + pair] = std::cos(angle) * rotary.scale;
+        values[row + pairs + pair] = std::sin(angle) * rotary.scale;
+      }
+    }
+    rank.memory.write(std::as_bytes(std::span(values)), std::as_writable_bytes(slice(table, first, std::ssize(values))));
+  }
+}
+
+}  // namespace ballast

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "trainer/model/layers.h"
+
+namespace ballast {
+
+// One transformer block's pass over one micro-batch. It updates the batch's hidden states, or their gradient, in place.
+class Block {
+ public:
+  Block(RankState& rank, Layers& layers, int64_t block, const MicroBatch& batch);
+
+  void forward();
+  // `input` is what the hidden states were before `forward`.
+  void backward(ConstMatrix input);
+
+ private:
+  // Rows of the micro-batch that go through the MLP together.
+  struct Tile {
+    ConstMatrix input;
+    Matrix hidden, normed, gate, up, activated;
+    Tokens tokens;
+  };
+
+  void attend(ConstMatrix input);
+  void rotate(Matrix queries, Matrix keys, bool backward);
+  void add_attention_output(Matrix to);
+  template <typename Work>
+  void for_tiles(const Work& work);
+  void expand(const Tile& tile);
+
+  void recompute(ConstMatrix input);
+  void mlp_backward();
+  void attention_backward();
+  void projections_backward(ConstMatrix input);
+
+  Matrix scratch(const Buffer& buffer, int64_t columns) const { return rank_.matrix(buffer, batch_.tokens(), columns); }
+
+  RankState& rank_;
+  Layers& layers_;
+  Kernels& kernels_;
+  const Architecture& model_;
+  const ActivationBuffers& buffers_;
+  const BlockTensors& tensors_;
+  const MicroBatch& batch_;
+  bool recomputed_;
+  int64_t saved_index_;
+  Matrix queries_, keys_, values_, attended_, log_sums_, mlp_input_;  // what the backward pass needs
+};
+
+// Fills the table of each position's cosines and sines.
+void write_rotary_table(RankState& rank);
+
+}  // namespace ballast

@@ -1,0 +1,68 @@
+#include "trainer/shard/gradients.h"
+
+namespace ballast {
+namespace {
+
+constexpr int64_t float_bytes = sizeof(float);
+
+bool sums_in_place(const Shard& shard) { return shard.buffers.whole_gradient.bytes == 0; }
+
+}  // namespace
+
+Gradients::Gradients(RankState& rank) : rank_(rank), released_(rank.job.parameters.units.size()) {}
+
+Shard* Gradients::trainable_shard(int unit) const {
+  for (const int segment : rank_.job.parameters.units[unit].segments)
+    if (rank_.shards[segment].segment.trainable) return &rank_.shards[segment];
+  return nullptr;
+}
+
+Bytes Gradients::whole_of(const Shard& shard) const {
+  return rank_.memory[sums_in_place(shard) ? shard.buffers.gradient : shard.buffers.whole_gradient];
+}
+
+Bytes Gradients::own_part_of(const Shard& shard) const {
+  return slice(whole_of(shard), shard.range.first * float_bytes, shard.range.count * float_bytes);
+}
+
+void Gradients::begin(int unit, WavePosition wave) {
+  const Shard* shard = trainable_shard(unit);
+  if (shard == nullptr) return;
+  Device& device = rank_.device;
+  if (sums_in_place(*shard)) {
+    if (wave.first) device.zero(Stream::compute, whole_of(*shard));
+    return;
+  }
+  device.wait(Stream::upload, slot_released(unit));  // the slot's last unit may still be on its way out
+  device.zero(Stream::upload, whole_of(*shard));
+  // Starting from the earlier waves' sum lets the reduction do the adding, wherever the shard is kept.
+  if (!wave.first) device.copy(Stream::upload, rank_.memory[shard->buffers.gradient], own_part_of(*shard));
+  device.follow(Stream::compute, Stream::upload);
+}
+
+void Gradients::reduce(int unit, WavePosition wave) {
+  Shard* shard = trainable_shard(unit);
+  if (shard == nullptr) return;
+  Device& device = rank_.device;
+  const auto whole = as_span<float>(whole_of(*shard));
+  device.follow(Stream::network, Stream::compute);
+  // Replicas keep their own sums until the last wave, so only that one crosses between them.
+  if (wave.last && rank_.groups.trainable.size() < rank_.world.size()) {
+    rank_.all_ranks->all_reduce(slice(whole, 0, shard->segment.elements));
+  } else {
+    rank_.trainable_ranks->reduce(whole, shard->edges);
+  }
+  const Stream departure = rank_.settings.offload_optimizer ? Stream::download : Stream::network;
+  device.follow(departure, Stream::network);
+  if (!sums_in_place(*shard)) device.copy(departure, own_part_of(*shard), rank_.memory[shard->buffers.gradient]);
+  shard->reduced = slot_released(unit) = device.record(departure);
+}
+
+Matrix Gradients::matrix(TensorId id) const {
+  if (!id || !rank_.shards[id.segment].segment.trainable) return {};
+  const Tensor& tensor = rank_.job.parameters[id];
+  const Bytes bytes = slice(whole_of(rank_.shards[id.segment]), tensor.offset * float_bytes, tensor.elements() * float_bytes);
+  return {bytes, NumberType::fp32, tensor.rows(), tensor.columns()};
+}
+
+}  // namespace ballast

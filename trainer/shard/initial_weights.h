@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+
+#include "io/model/safetensors.h"
+#include "trainer/plan/job.h"
+
+namespace ballast {
+
+// The weights that a run starts from: the base model's, and adapters that are read or drawn.
+class InitialWeights {
+ public:
+  // `adapter_folder` is empty if the adapters are new.
+  InitialWeights(const fs::path& model_folder, const fs::path& adapter_folder);
+
+  const WeightFiles& base() const { return base_; }
+  // The narrowest type that holds all of the base model's weights exactly, whatever config.json says.
+  NumberType base_type() const;
+
+  // Refuses files with a tensor that is missing, has another shape, or would be left out of the model.
+  void check(const Job& job) const;
+
+  void read(const Job& job, const Tensor& tensor, int64_t first, std::span<float> into) const;
+
+ private:
+  std::string name_in_files(const Job& job, const Tensor& tensor) const;
+  void check_tied_copy(const Job& job) const;
+
+  fs::path model_folder_;
+  fs::path adapter_folder_;
+  WeightFiles base_;
+  std::optional<WeightFiles> adapter_;
+};
+
+}  // namespace ballast

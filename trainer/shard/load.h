@@ -1,0 +1,15 @@
+#pragma once
+
+#include <functional>
+
+#include "trainer/shard/rank_state.h"
+
+namespace ballast {
+
+using WeightSource = std::function<void(const Tensor& tensor, int64_t first, std::span<float> into)>;
+
+// Fills the rank's frozen shards, or its trainable ones, reading only their ranges and a bounded piece at a time.
+// Collective: an error on one rank is a SharedError on all.
+void load_shards(RankState& rank, bool trainable, const WeightSource& source);
+
+}  // namespace ballast

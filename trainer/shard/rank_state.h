@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "trainer/comm/world.h"
+#include "trainer/device/memory.h"
+#include "trainer/plan/plan.h"
+
+namespace ballast {
+
+// A rank's own range of a segment.
+struct Shard {
+  const Segment& segment;
+  const SegmentBuffers& buffers;
+  Range range;
+  std::vector<int64_t> edges;  // of all the ranges in its group, in elements
+
+  Event updated;        // the weights are those of the latest step
+  Event reduced;        // the gradient holds all waves so far
+  int64_t version = 0;  // counts the updates
+};
+
+// What the parts of the trainer share on one rank: its plan, device, memory, communicators and shards.
+struct RankState {
+  RankState(const World& ranks, const Job& planned_job, const Plan& job_plan, Device& own_device);
+
+  // Whether this rank's group is the one of the replicas whose gradients count and whose state is saved.
+  bool is_primary() const { return groups.trainable.leader() == 0; }
+  Stream optimizer_stream() const { return settings.offload_optimizer ? Stream::host : Stream::compute; }
+  Communicator& communicator_of(const Segment& segment) const { return segment.trainable ? *trainable_ranks : *frozen_ranks; }
+
+  template <typename T>
+  std::span<T> span_of(const Buffer& buffer) const {
+    return as_span<T>(memory[buffer]);
+  }
+
+  // The first rows of one of a buffer's matrices, in the type that the rank computes in.
+  Matrix matrix(const Buffer& buffer, int64_t rows, int64_t columns, int64_t index = 0) const {
+    return {memory.at(buffer, index), compute_type, rows, columns};
+  }
+
+  const World& world;
+  const Job& job;
+  const Plan& plan;
+  const Settings& settings;
+  const RankBuffers& buffers;
+  ShardGroups groups;
+  NumberType compute_type;
+  Device& device;
+  Memory memory;
+  std::vector<Shard> shards;  // one for each segment
+  std::unique_ptr<Communicator> frozen_ranks, trainable_ranks, all_ranks;
+};
+
+}  // namespace ballast
