@@ -4,6 +4,7 @@
 
 #include "trainer/kernels/cpu_kernels.h"
 #include "trainer/kernels/float_rows.h"
+#include "trainer/kernels/gemm.h"
 #include "trainer/plan/limits.h"
 
 namespace ballast {
@@ -30,15 +31,16 @@ class Tile {
   }
 
   float* row(int64_t index) { return values_.data() + index * columns_; }
-  aten::Floats top(int64_t rows) const { return {values_.data(), rows, columns_, columns_}; }
-  aten::Floats whole() const { return top(rows_); }
+  Matrix top(int64_t rows) { return matrix_of(values_.data(), rows, columns_); }
+  Matrix whole() { return top(rows_); }
 
-  void set_product(aten::Floats a, aten::Floats b, float scale) {
-    resize(a.transposed ? a.columns : a.rows, b.transposed ? b.rows : b.columns);
-    aten::gemm(a, b, values_.data(), columns_, scale, false);
+  void set_product(ConstMatrix a, ConstMatrix b, Product product) {
+    resize(a.rows, product.transpose_b ? b.rows : b.columns);
+    gemm(a, b, whole(), product);
   }
-  void add_product_to_top(aten::Floats a, aten::Floats b, float scale) {
-    aten::gemm(a, b, values_.data(), columns_, scale, true);
+  // Adds the product of a's transpose and b to the first rows.
+  void add_transposed_product(ConstMatrix a, ConstMatrix b, float scale) {
+    gemm(a, b, top(a.columns), {.transpose_a = true, .scale = scale, .write = Write::add});
   }
 
  private:
@@ -97,7 +99,8 @@ void CpuKernels::attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y
       for (int64_t first = 0; first < task.length; first += block) {
         const int64_t end = std::min(first + block, task.length);
         tiles.queries.load(task.block_of(q, head, first));
-        tiles.scores.set_product(tiles.queries.whole(), tiles.keys.top(end).transpose(), task.scale());
+        tiles.scores.set_product(tiles.queries.whole(), tiles.keys.top(end),
+                                 {.transpose_b = true, .scale = task.scale()});
         for (int64_t token = first; token < end; ++token) {
           float* scores = tiles.scores.row(token - first);
           const float largest = vector::max(scores, token + 1);
@@ -106,8 +109,7 @@ void CpuKernels::attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y
           std::fill(scores + token + 1, scores + end, 0.0F);
           *reinterpret_cast<float*>(log_sums.at(task.start + token, head)) = largest + std::log(sum);
         }
-        tiles.outputs.set_product(tiles.scores.whole(), tiles.values.top(end), 1);
-        tiles.outputs.store(task.block_of(y, head, first));
+        gemm(tiles.scores.whole(), tiles.values.top(end), task.block_of(y, head, first), {});
       }
     }
   });
@@ -127,8 +129,9 @@ void CpuKernels::attention_backward(ConstMatrix q, ConstMatrix k, ConstMatrix v,
         tiles.queries.load(task.block_of(q, head, first));
         tiles.outputs.load(task.block_of(y, head, first));
         tiles.d_outputs.load(task.block_of(dy, head, first));
-        tiles.scores.set_product(tiles.queries.whole(), tiles.keys.top(end).transpose(), task.scale());
-        tiles.d_scores.set_product(tiles.d_outputs.whole(), tiles.values.top(end).transpose(), 1);
+        tiles.scores.set_product(tiles.queries.whole(), tiles.keys.top(end),
+                                 {.transpose_b = true, .scale = task.scale()});
+        tiles.d_scores.set_product(tiles.d_outputs.whole(), tiles.values.top(end), {.transpose_b = true});
         for (int64_t token = first; token < end; ++token) {
           const int64_t row = token - first;
           float* weights = tiles.scores.row(row);
@@ -141,10 +144,9 @@ void CpuKernels::attention_backward(ConstMatrix q, ConstMatrix k, ConstMatrix v,
           std::fill(weights + token + 1, weights + end, 0.0F);
           std::fill(d_scores + token + 1, d_scores + end, 0.0F);
         }
-        tiles.d_values.add_product_to_top(tiles.scores.whole().transpose(), tiles.d_outputs.whole(), 1);
-        tiles.d_keys.add_product_to_top(tiles.d_scores.whole().transpose(), tiles.queries.whole(), task.scale());
-        tiles.outputs.set_product(tiles.d_scores.whole(), tiles.keys.top(end), task.scale());
-        tiles.outputs.store(task.block_of(dq, head, first));
+        tiles.d_values.add_transposed_product(tiles.scores.whole(), tiles.d_outputs.whole(), 1);
+        tiles.d_keys.add_transposed_product(tiles.d_scores.whole(), tiles.queries.whole(), task.scale());
+        gemm(tiles.d_scores.whole(), tiles.keys.top(end), task.block_of(dq, head, first), {.scale = task.scale()});
       }
     }
     tiles.d_keys.store(task.keys_of(dk));

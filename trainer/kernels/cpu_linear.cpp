@@ -5,6 +5,7 @@
 #include "io/model/quantized.h"
 #include "trainer/kernels/cpu_kernels.h"
 #include "trainer/kernels/float_rows.h"
+#include "trainer/kernels/gemm.h"
 
 namespace ballast {
 namespace {
@@ -40,38 +41,6 @@ void dequantize_blocks(ConstBytes bytes, Matrix to) {
   });
 }
 
-aten::Floats floats_of(ConstMatrix matrix, bool transposed) {
-  return {reinterpret_cast<const float*>(matrix.data), matrix.rows, matrix.columns, matrix.stride, transposed};
-}
-
-// A CPU multiplies half-precision matrices slowly, so they are widened, a tile at a time to bound the memory.
-void multiply_halves(Kernels& kernels, ConstMatrix a, ConstMatrix b, Matrix c, Product product) {
-  constexpr int64_t tile = 512;
-  thread_local std::vector<float> memory(3 * tile * tile);
-  const auto widened = [&](int slot, ConstMatrix from, bool transposed, std::array<int64_t, 4> part) {
-    const auto [row, rows, column, columns] = part;
-    from = transposed ? from.part(column, columns, row, rows) : from.part(row, rows, column, columns);
-    const Matrix wide = matrix_of(memory.data() + slot * tile * tile, from.rows, from.columns);
-    kernels.convert(from, wide);
-    return floats_of(wide, transposed);
-  };
-  const int64_t depth = product.transpose_a ? a.rows : a.columns;
-  for (int64_t row = 0; row < c.rows; row += tile) {
-    for (int64_t column = 0; column < c.columns; column += tile) {
-      const Matrix target = c.part(row, std::min(tile, c.rows - row), column, std::min(tile, c.columns - column));
-      const Matrix sum = matrix_of(memory.data(), target.rows, target.columns);
-      if (product.write == Write::add) kernels.convert(target, sum);
-      for (int64_t inner = 0; inner < depth; inner += tile) {
-        const int64_t span = std::min(tile, depth - inner);
-        aten::gemm(widened(1, a, product.transpose_a, {row, target.rows, inner, span}),
-                   widened(2, b, product.transpose_b, {inner, span, column, target.columns}), memory.data(), sum.stride,
-                   product.scale, inner > 0 || product.write == Write::add);
-      }
-      kernels.convert(sum, target);
-    }
-  }
-}
-
 }  // namespace
 
 void CpuKernels::convert(ConstMatrix from, Matrix to) {
@@ -90,6 +59,7 @@ void CpuKernels::convert(ConstMatrix from, Matrix to) {
 }
 
 void CpuKernels::dequantize(Quantization format, ConstBytes blocks, Matrix to) {
+  if (to.rows > 1 && to.stride != to.columns) throw std::logic_error("quantised weights expand into a dense matrix");
   if (format == Quantization::nf4) {
     dequantize_blocks<Nf4Block>(blocks, to);
   } else {
@@ -97,14 +67,7 @@ void CpuKernels::dequantize(Quantization format, ConstBytes blocks, Matrix to) {
   }
 }
 
-void CpuKernels::matmul(ConstMatrix a, ConstMatrix b, Matrix c, Product product) {
-  if (a.type == NumberType::fp32) {
-    aten::gemm(floats_of(a, product.transpose_a), floats_of(b, product.transpose_b), reinterpret_cast<float*>(c.data),
-               c.stride, product.scale, product.write == Write::add);
-  } else {
-    multiply_halves(*this, a, b, c, product);
-  }
-}
+void CpuKernels::matmul(ConstMatrix a, ConstMatrix b, Matrix c, Product product) { gemm(a, b, c, product); }
 
 void CpuKernels::add_bias(ConstMatrix bias, Matrix y) {
   FloatRows bias_rows(bias);

@@ -30,6 +30,14 @@ void turn_neighbours(float* head, const float* cosines, const float* sines, floa
   }
 }
 
+// vector::exponentiate, with a sum that stays accurate over a whole vocabulary.
+double exponentiate_in_pieces(const float* x, float shift, float* y, int64_t count) {
+  double sum = 0;
+  for (int64_t first = 0; first < count; first += piece_elements)
+    sum += vector::exponentiate(x + first, shift, y + first, std::min(piece_elements, count - first));
+  return sum;
+}
+
 }  // namespace
 
 void CpuKernels::norm(ConstMatrix x, ConstMatrix weight, ConstMatrix bias, Matrix y, NormSpec spec) {
@@ -159,13 +167,15 @@ void CpuKernels::cross_entropy(ConstMatrix logits, Indices targets, Matrix d_log
       const float margin = largest - input[target];
       hits[row] = margin == 0 && std::find(input, input + target, largest) == input + target ? 1 : 0;
       float* output = d_logits.empty() ? unused.data() : outputs.blank(row);
-      double sum = 0;
-      for (int64_t first = 0; first < count; first += piece_elements)
-        sum += vector::exponentiate(input + first, largest, output + first, std::min(piece_elements, count - first));
+      // The target is summed apart, as 1 less its probability would lose its digits when the model is sure.
+      const double others =
+          exponentiate_in_pieces(input, largest, output, target) +
+          exponentiate_in_pieces(input + target + 1, largest, output + target + 1, count - target - 1);
+      const double sum = others + std::exp(-margin);
       losses[row] = std::log(sum) + margin;
       if (d_logits.empty()) continue;
       vector::affine(output, static_cast<float>(scale / sum), 0, output, count);
-      output[target] -= scale;
+      output[target] = static_cast<float>(-scale * others / sum);
       outputs.store(row);
     }
   });

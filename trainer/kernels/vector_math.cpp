@@ -1,12 +1,11 @@
 #include "trainer/kernels/vector_math.h"
 
+#include <array>
 #include <limits>
 
 #include "trainer/kernels/random.h"
+#include "trainer/kernels/vector_targets.h"
 
-// On x86 that leaves SSE2, AVX2 and AVX-512.
-#define HWY_DISABLED_TARGETS \
-  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2 | HWY_ALL_SVE)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "trainer/kernels/vector_math.cpp"
 #include <hwy/foreach_target.h>  // before highway.h
@@ -108,10 +107,12 @@ float max(const float* x, int64_t count) {
   return hn::ReduceMax(floats, largest);
 }
 
+// Four sums take turns, so that each rounds less and none waits for its own last result.
 float dot(const float* x, const float* y, int64_t count) {
-  Vector total = all(0);
-  each(count, [&](auto at) { total = hn::MulAdd(at.load(x), at.load(y), total); });
-  return hn::ReduceSum(floats, total);
+  std::array<Vector, 4> totals{all(0), all(0), all(0), all(0)};
+  each(count,
+       [&](auto at) { totals = {totals[1], totals[2], totals[3], hn::MulAdd(at.load(x), at.load(y), totals[0])}; });
+  return hn::ReduceSum(floats, (totals[0] + totals[1]) + (totals[2] + totals[3]));
 }
 
 void affine(const float* x, float scale, float shift, float* y, int64_t count) {
@@ -200,6 +201,8 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace ballast::vector {
+
+std::vector<int64_t> instruction_sets() { return hwy::SupportedAndGeneratedTargets(); }
 
 #define BALLAST_DISPATCH(function, ...) \
   HWY_EXPORT_T(table, function);        \
