@@ -18,6 +18,15 @@ ballast_tests(io io io/*)
 ballast_tests(checkpoint checkpoint)
 target_compile_definitions(checkpoint_tests PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint")
 
+find_package(hwy REQUIRED)
+find_package(Torch REQUIRED)
+ballast_tests(kernels kernels)
+target_link_libraries(kernels_tests PRIVATE hwy::hwy torch)
+# It fills and compares millions of numbers.
+set_source_files_properties(kernels/operands.cpp PROPERTIES COMPILE_OPTIONS -O2)
+# Idle threads that spin would starve the third on a machine of two cores.
+set_tests_properties(kernels PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+
 # Small programs through which the Python tests compare one part of Ballast with its Python original.
 ballast_sources(probes probes)
 foreach(source IN LISTS probes)

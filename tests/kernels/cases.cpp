@@ -1,0 +1,281 @@
+#include "tests/kernels/cases.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "io/model/quantized.h"
+#include "tests/kernels/reference.h"
+#include "trainer/plan/limits.h"
+
+namespace ballast::test {
+namespace {
+
+using Cases = std::vector<Case>;
+constexpr NumberType fp32 = NumberType::fp32;
+constexpr std::array all_types{fp32, NumberType::bf16, NumberType::fp16};
+
+struct Shape {
+  int64_t rows;
+  int64_t columns;
+};
+
+// Adds a case for no tokens, for less than a vector, for vectors and a tail, and for rows longer than a piece.
+void for_shapes(Cases& cases, const std::string& name, const std::function<void(Kernels&, Operands&, Shape)>& run) {
+  for (const Shape shape : {Shape{0, 5}, {1, 3}, {19, 53}, {17, 4099}})
+    cases.push_back({fmt::format("{} {}x{}", name, shape.rows, shape.columns),
+                     shape.columns > 100 ? Size::large : Size::small,
+                     [=](Kernels& kernels, Operands& make) { run(kernels, make, shape); }});
+}
+
+// Every number of a half type; or in fp32, numbers at and beside the ties of both, overflows and subnormals included.
+void convert_every_number(Kernels& kernels, Operands& make) {
+  make.require_exact_values();
+  constexpr std::array<uint32_t, 9> endings{0, 1, 0xFFF, 0x1000, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xF000};
+  const Matrix from = make.output(make.type() == fp32 ? std::ssize(endings) : 1, 1 << 16);
+  for (int64_t row = 0; row < from.rows; ++row) {
+    for (uint32_t leading = 0; leading < from.columns; ++leading) {
+      const uint32_t single = leading << 16U | endings[row];
+      const auto half = static_cast<uint16_t>(leading);
+      from.type == fp32 ? std::memcpy(from.at(row, leading), &single, 4) : std::memcpy(from.at(row, leading), &half, 2);
+    }
+  }
+  for (const NumberType type : all_types)
+    if (type != from.type) kernels.convert(from, make.output(type, from.rows, from.columns));
+}
+
+template <typename Block, typename... Offset>
+void expand(Kernels& kernels, Operands& make, Shape shape, Quantization format, Offset... offset) {
+  make.require_exact_values();
+  const int64_t count = shape.rows * shape.columns;
+  const Bytes blocks = make.bytes(divide_up(count, Block::elements) * int64_t{sizeof(Block)});
+  quantize(make.floats(count), offset..., as_span<Block>(blocks));
+  kernels.dequantize(format, blocks, make.dense_output(shape.rows, shape.columns));
+}
+
+void add_moves(Cases& cases) {
+  cases.push_back({"convert every number", Size::large, convert_every_number});
+  for_shapes(cases, "convert", [](Kernels& kernels, Operands& make, Shape shape) {
+    make.require_exact_values();
+    const Matrix from = make.input(shape.rows, shape.columns);
+    for (const NumberType type : all_types) kernels.convert(from, make.output(type, shape.rows, shape.columns));
+  });
+  for_shapes(cases, "dequantize", [](Kernels& kernels, Operands& make, Shape shape) {
+    expand<Nf4Block>(kernels, make, shape, Quantization::nf4, 0.9F);
+    expand<Int8Block>(kernels, make, shape, Quantization::int8);
+  });
+  for_shapes(cases, "add_bias", [](Kernels& kernels, Operands& make, Shape shape) {
+    const Matrix bias = make.input(1, shape.columns);
+    const Matrix dy = make.input(shape.rows, shape.columns);
+    kernels.add_bias(bias, make.input(shape.rows, shape.columns));
+    kernels.add_bias_backward(dy, make.input(fp32, 1, shape.columns));
+    kernels.add_bias_backward(dy, {});
+  });
+  for_shapes(cases, "gather_rows and scatter_rows", [](Kernels& kernels, Operands& make, Shape shape) {
+    const Indices indices = make.indices(shape.rows, 0, 7);
+    const Matrix table = make.input(7, shape.columns);
+    const Matrix rows = make.input(shape.rows, shape.columns);
+    kernels.gather_rows(table, indices, make.output(fp32, shape.rows, shape.columns));
+    for (const int32_t skipped : {-1, 2})
+      kernels.scatter_rows(rows, indices, make.input(fp32, 7, shape.columns), skipped);
+    kernels.scatter_rows(rows, indices, {}, -1);
+  });
+}
+
+void add_products(Cases& cases) {
+  // Rows, columns and depth. The last three span several blocks, each in one direction.
+  const std::vector<std::array<int64_t, 3>> sizes{{0, 5, 3},     {4, 5, 0},     {1, 1, 1},
+                                                  {7, 16, 33},   {13, 37, 5},   {50, 83, 19},
+                                                  {1031, 9, 21}, {11, 531, 37}, {101, 135, 787}};
+  for (const auto& size : sizes) {
+    for (const int turns : {0, 1, 2, 3}) {
+      const auto run = [=](Kernels& kernels, Operands& make) {
+        const auto [rows, columns, depth] = size;
+        Product product{.transpose_a = turns / 2 == 1, .transpose_b = turns % 2 == 1, .scale = -0.7F};
+        const Matrix a = product.transpose_a ? make.input(depth, rows) : make.input(rows, depth);
+        const Matrix b = product.transpose_b ? make.input(columns, depth) : make.input(depth, columns);
+        kernels.matmul(a, b, make.output(rows, columns), product);
+        product.write = Write::add;
+        kernels.matmul(a, b, make.input(turns < 2 ? make.type() : fp32, rows, columns), product);
+      };
+      cases.push_back({fmt::format("matmul {}x{}x{} transposing {:02b}", size[0], size[1], size[2], turns),
+                       std::ranges::max(size) > 40 ? Size::large : Size::small, run});
+    }
+  }
+  cases.push_back({"matmul beyond the range of fp16", Size::small, [](Kernels& kernels, Operands& make) {
+                     const Matrix a = make.input(9, 20, {-300, 300});
+                     const Matrix b = make.input(20, 21, {-300, 300});
+                     kernels.matmul(a, b, make.output(9, 21), {});
+                   }});
+}
+
+void add_norms(Cases& cases, const std::string& name, NormKind kind) {
+  const bool biased = kind == NormKind::layer;
+  const NormSpec spec{kind, 1e-2F};
+  for_shapes(cases, name, [=](Kernels& kernels, Operands& make, Shape shape) {
+    const auto [rows, columns] = shape;
+    const Matrix x = make.input(rows, columns, {-1, 3});
+    const Matrix weight = make.input(1, columns);
+    const Matrix bias = biased ? make.input(1, columns) : Matrix();
+    kernels.norm(x, weight, bias, make.output(rows, columns), spec);
+  });
+  for_shapes(cases, name + "_backward", [=](Kernels& kernels, Operands& make, Shape shape) {
+    const auto [rows, columns] = shape;
+    const Matrix x = make.input(rows, columns, {-1, 3});
+    const Matrix weight = make.input(1, columns);
+    const Matrix dy = make.input(rows, columns);
+    const Matrix d_weight = make.input(fp32, 1, columns);
+    const Matrix d_bias = biased ? make.input(fp32, 1, columns) : Matrix();
+    kernels.norm_backward(x, weight, dy, make.input(rows, columns), d_weight, d_bias, spec);
+    kernels.norm_backward(x, weight, dy, make.input(fp32, rows, columns), {}, {}, spec);
+  });
+}
+
+void add_rotations(Cases& cases) {
+  // Tokens, a head's size, and how much of it turns.
+  for (const auto& size : std::vector<std::array<int64_t, 3>>{{0, 2, 2}, {1, 2, 2}, {9, 38, 38}, {201, 64, 22}}) {
+    const auto run = [=](Kernels& kernels, Operands& make) {
+      const auto [tokens, head_size, turned] = size;
+      const Matrix table = make.input(fp32, 11, turned);
+      const Indices positions = make.indices(tokens, 0, 11);
+      for (const bool interleaved : {false, true})
+        for (const bool backward : {false, true})
+          kernels.rotate(make.input(tokens, 3 * head_size), table, positions, {head_size, interleaved, backward});
+    };
+    cases.push_back({fmt::format("rotate {} tokens, {} of {}", size[0], size[2], size[1]),
+                     size[0] > 100 ? Size::large : Size::small, run});
+  }
+}
+
+void add_activations(Cases& cases, const std::string& name, Activation activation) {
+  const auto run = [=](Kernels& kernels, Operands& make, Shape shape, Range range) {
+    const auto [rows, columns] = shape;
+    const Matrix gate = activation == Activation::swiglu ? make.input(rows, columns, range) : Matrix();
+    const Matrix up = make.input(rows, columns, range);
+    kernels.activate(gate, up, make.output(rows, columns), activation);
+    kernels.activate_backward(gate, up, make.input(rows, columns), activation);
+  };
+  for_shapes(cases, name, [=](Kernels& kernels, Operands& make, Shape shape) { run(kernels, make, shape, {-6, 6}); });
+  cases.push_back({name + " far from zero", Size::small,
+                   [=](Kernels& kernels, Operands& make) { run(kernels, make, {9, 35}, {-400, 400}); }});
+}
+
+void add_dropout(Cases& cases) {
+  for_shapes(cases, "dropout", [](Kernels& kernels, Operands& make, Shape shape) {
+    const auto [rows, columns] = shape;
+    const Matrix x = make.input(rows, columns);
+    const Indices keys = make.indices(rows, -1000, 1000);
+    kernels.dropout(x, keys, make.output(rows, columns), {0xFEDCBA9876543210, 0.3F, Write::replace});
+    kernels.dropout(x, keys, make.input(fp32, rows, columns), {7, 0.05F, Write::add});
+  });
+}
+
+void add_attention(Cases& cases, int64_t heads, int64_t key_heads, const AttentionSpec& spec) {
+  const int64_t tokens = spec.sample_edges.back();
+  const auto run = [=](Kernels& kernels, Operands& make, bool backward) {
+    make.allow_spreading();  // a masked weight of 0 times NaN is NaN, if it is computed at all
+    const Matrix q = make.input(tokens, heads * spec.head_size, {-2, 2});
+    const Matrix k = make.input(tokens, key_heads * spec.head_size, {-2, 2});
+    const Matrix v = make.input(tokens, k.columns);
+    const Matrix log_sums = make.output(fp32, tokens, heads);
+    // The backward pass reads y, and autograd doesn't, so its rounding is kept out of the comparison.
+    const Matrix y = make.output(backward ? fp32 : make.type(), tokens, q.columns);
+    (backward ? reference_kernels() : kernels).attention(q, k, v, y, log_sums, {}, spec);
+    if (!backward) return;
+    const Matrix dy = make.input(tokens, q.columns);
+    const Matrix dq = make.output(tokens, q.columns);
+    const Matrix dk = make.output(tokens, k.columns);
+    kernels.attention_backward(q, k, v, y, log_sums, dy, dq, dk, make.output(tokens, k.columns), {}, spec);
+  };
+  for (const bool backward : {false, true})
+    cases.push_back({fmt::format("attention{} of {} tokens, {}/{} heads of {}", backward ? "_backward" : "", tokens,
+                                 heads, key_heads, spec.head_size),
+                     tokens > 100 ? Size::large : Size::small,
+                     [=](Kernels& kernels, Operands& make) { run(kernels, make, backward); }});
+}
+
+void add_losses(Cases& cases) {
+  for_shapes(cases, "cross_entropy", [](Kernels& kernels, Operands& make, Shape shape) {
+    const auto [rows, columns] = shape;
+    const auto targets = make.indices(rows, 0, static_cast<int32_t>(columns));
+    const Matrix logits = make.input(rows, columns, {95, 110});  // whose exponentials overflow
+    // Some rows are predicted rightly. In others the target ties with the first column, which wins.
+    for (int64_t row = 1; row < rows; row += 3) {
+      set(logits, row, targets[row], 111);
+      if (row % 2 == 0) set(logits, row, 0, 111);
+    }
+    const Matrix d_logits = make.output(rows, columns);
+    kernels.cross_entropy(logits, targets, d_logits, make.totals(2), 0.37F);
+    kernels.cross_entropy(logits, targets, {}, make.totals(2), 1);
+    const Matrix in_place = make.input(fp32, rows, columns, {-9, 9});
+    kernels.cross_entropy(in_place, targets, in_place, make.totals(2), 1024);
+  });
+  for_shapes(cases, "sum_squares", [](Kernels& kernels, Operands& make, Shape shape) {
+    const Matrix x = make.input(shape.rows, shape.columns);
+    kernels.sum_squares(x, make.totals(1));
+    const Matrix flat = make.input(1, shape.rows * shape.columns);
+    kernels.sum_squares(flat, make.totals(1));
+  });
+}
+
+void add_optimizers(Cases& cases) {
+  // Every term is large enough to be missed if it were left out.
+  static constexpr AdamWSpec adam{0.5F, 0.9F, 0.8F, 0.95F, 0.3F, 1.7F, 0.01F, 0.2F, 0.05F};
+  for_shapes(cases, "adamw", [](Kernels& kernels, Operands& make, Shape shape) {
+    const int64_t count = shape.rows * shape.columns;
+    const auto gradient = make.floats(count);
+    const auto weights = make.floats(count);
+    const auto first = make.floats(count);
+    const auto second = make.floats(count, {0, 1});
+    kernels.adamw(gradient, weights, first, second, {}, adam);
+    kernels.adamw(gradient, weights, first, second, make.output(1, count), adam);
+  });
+  for_shapes(cases, "adamw_8bit", [](Kernels& kernels, Operands& make, Shape shape) {
+    const int64_t count = shape.rows * shape.columns;
+    const auto gradient = make.floats(count);
+    const auto weights = make.floats(count);
+    const auto first = make.codes(count);
+    const auto second = make.codes(count);
+    const auto first_scales = make.floats(divide_up(count, moment_block_elements), {0, 1});
+    const auto second_scales = make.floats(std::ssize(first_scales), {0, 1});
+    if (first_scales.size() > 1) first_scales[0] = second_scales[0] = 0;  // as before the first step
+    kernels.adamw_8bit(gradient, weights, first, first_scales, second, second_scales, make.output(1, count), adam);
+  });
+  for_shapes(cases, "adafactor", [](Kernels& kernels, Operands& make, Shape shape) {
+    // The run starts within the second row, and ends within a later one.
+    const FactoredSpec spec{shape.columns + 2, shape.rows + 2, shape.columns, 0.5F};
+    const auto gradient = make.floats(shape.rows * shape.columns);
+    const auto factors = make.floats(spec.rows + spec.columns, {0.5F, 2});
+    const auto weights = make.floats(std::ssize(gradient));
+    kernels.factored_sums(gradient, make.floats(std::ssize(factors), {0, 1}), spec);
+    kernels.factored_norm(gradient, factors, make.totals(1), spec);
+    kernels.factored_update(gradient, factors, weights, {}, spec, 0.9F, 0.3F);
+    kernels.factored_update(gradient, factors, weights, make.output(1, std::ssize(weights)), spec, 1, 0.1F);
+  });
+}
+
+}  // namespace
+
+std::vector<Case> kernel_cases() {
+  constexpr auto block = static_cast<int32_t>(cpu_attention_block);
+  Cases cases;
+  add_moves(cases);
+  add_products(cases);
+  add_norms(cases, "rms norm", NormKind::rms);
+  add_norms(cases, "layer norm", NormKind::layer);
+  add_rotations(cases);
+  add_activations(cases, "swiglu", Activation::swiglu);
+  add_activations(cases, "gelu", Activation::gelu_tanh);
+  add_dropout(cases);
+  add_attention(cases, 1, 1, {4, {0, 1, 4}});
+  add_attention(cases, 6, 2, {10, {0, 5, 6, 6, 27}});
+  add_attention(cases, 2, 2, {64, {0, block, block + 1}});
+  add_attention(cases, 3, 1, {18, {0, 1, 2 * block + 4, 2 * block + 40}});
+  add_losses(cases);
+  add_optimizers(cases);
+  return cases;
+}
+
+}  // namespace ballast::test

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <deque>
+#include <memory_resource>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "trainer/kernels/matrix.h"
+
+namespace ballast::test {
+
+// Numbers are drawn evenly from it.
+struct Range {
+  float low = -1;
+  float high = 1;
+};
+
+// A number that replaces an element of one of a case's inputs, which are counted in the order of their making.
+struct Poison {
+  int input;
+  float value;
+};
+
+// Makes a case's operands, the same each time, and keeps them for comparison. Every operand has unused memory around
+// it, and between its rows if it is strided, so a stray write shows as a difference.
+class Operands {
+ public:
+  // The host and the back end can both reach `memory`.
+  Operands(NumberType type, bool strided, std::optional<Poison> poison, std::pmr::memory_resource* memory)
+      : type_(type), strided_(strided), poison_(poison), memory_(memory) {}
+
+  NumberType type() const { return type_; }  // of the operands whose type is free
+  int input_count() const { return inputs_; }
+
+  Matrix input(int64_t rows, int64_t columns, Range range = {}) { return input(type_, rows, columns, range); }
+  Matrix input(NumberType type, int64_t rows, int64_t columns, Range range = {});
+  Matrix output(int64_t rows, int64_t columns) { return output(type_, rows, columns); }
+  Matrix output(NumberType type, int64_t rows, int64_t columns);  // full of NaN
+  Matrix dense_output(int64_t rows, int64_t columns);
+  std::span<float> floats(int64_t count, Range range = {});
+  std::span<double> totals(int64_t count);
+  std::span<uint8_t> codes(int64_t count);
+  std::span<int32_t> indices(int64_t count, int32_t low, int32_t end);
+  Bytes bytes(int64_t count);
+
+  // Otherwise a result may be off by one step of a half type, and by 2e-6 of its operand's largest.
+  void require_exact_values() { exact_ = true; }
+  // Says that a number which isn't finite may spoil more or fewer results than in the reference, though not none.
+  void allow_spreading() { spreads_ = true; }
+
+  // Each describes the first difference, or is empty.
+  std::string difference_in_values(const Operands& expected) const;
+  std::string difference_in_finiteness(const Operands& expected) const;
+  std::string difference_in_bits(const Operands& expected) const;
+
+ private:
+  enum class Kind { numbers, totals, codes, bytes };
+  struct Buffer {
+    Kind kind;
+    std::pmr::vector<std::byte> memory;
+    Matrix matrix;  // if it holds numbers
+
+    Bytes contents();
+    std::vector<double> values() const;
+  };
+
+  Buffer& allocate(Kind kind, int64_t size);
+  Matrix blank(NumberType type, int64_t rows, int64_t columns, bool strided);
+  Matrix filled(Matrix matrix, Range range);
+  float draw();
+
+  NumberType type_;
+  bool strided_;
+  std::optional<Poison> poison_;
+  std::pmr::memory_resource* memory_;
+  std::deque<Buffer> buffers_;
+  uint64_t draws_ = 0;
+  int inputs_ = 0;
+  bool exact_ = false;
+  bool spreads_ = false;
+};
+
+void set(Matrix matrix, int64_t row, int64_t column, float value);
+
+}  // namespace ballast::test

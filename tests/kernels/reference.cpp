@@ -1,0 +1,274 @@
+#include "tests/kernels/reference.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/layer_norm.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/stack.h>
+
+#include <cmath>
+#include <limits>
+
+#include "io/model/quantized.h"
+#include "trainer/kernels/random.h"
+
+namespace ballast::test {
+namespace {
+
+using at::Tensor;
+
+template <typename T>
+Tensor view(std::span<T> values) {
+  using Plain = std::remove_const_t<T>;
+  return at::from_blob(const_cast<Plain*>(values.data()), {std::ssize(values)}, c10::CppTypeToScalarType<Plain>::value);
+}
+
+Tensor view(ConstMatrix matrix) {
+  const at::ScalarType half = matrix.type == NumberType::bf16 ? at::kBFloat16 : at::kHalf;
+  return at::from_blob(const_cast<std::byte*>(matrix.data), {matrix.rows, matrix.columns}, {matrix.stride, 1},
+                       matrix.type == NumberType::fp32 ? at::kFloat : half);
+}
+
+Tensor read(auto operand) { return view(operand).to(at::kDouble, false, true); }
+Tensor variable(ConstMatrix matrix) { return read(matrix).requires_grad_(); }
+Tensor indices_of(Indices indices) { return view(indices).to(at::kLong); }
+
+void write(auto operand, const Tensor& values, Write how = Write::replace) {
+  if (operand.empty()) return;
+  const Tensor shaped = values.detach().reshape(view(operand).sizes());
+  view(operand).copy_(how == Write::add ? read(operand) + shaped : shaped);
+}
+
+Tensor product_of(const Tensor& a, const Tensor& b, Product product) {
+  return (product.transpose_a ? a.t() : a).mm(product.transpose_b ? b.t() : b) * product.scale;
+}
+
+Tensor normed(const Tensor& x, const Tensor& weight, const Tensor& bias, NormSpec spec) {
+  if (spec.kind == NormKind::layer) return at::layer_norm(x, {x.size(1)}, {}, {}, spec.epsilon) * weight + bias;
+  return x * (x.square().mean(1, true) + spec.epsilon).rsqrt() * weight + bias;
+}
+
+// Tokens by heads by the head's size.
+Tensor heads_of(const Tensor& x, int64_t head_size) { return x.view({x.size(0), x.size(1) / head_size, head_size}); }
+
+Tensor rotated(const Tensor& x, const Tensor& table, RotarySpec spec) {
+  const Tensor heads = heads_of(x, spec.head_size);
+  const int64_t turned = table.size(1);
+  const Tensor cosines = table.slice(1, 0, turned / 2).unsqueeze(1);
+  const Tensor sines = table.slice(1, turned / 2).unsqueeze(1);
+  const Tensor a = spec.interleaved ? heads.slice(2, 0, turned, 2) : heads.slice(2, 0, turned / 2);
+  const Tensor b = spec.interleaved ? heads.slice(2, 1, turned, 2) : heads.slice(2, turned / 2, turned);
+  const Tensor pairs = at::stack({a * cosines - b * sines, b * cosines + a * sines}, spec.interleaved ? 3 : 2);
+  return at::cat({pairs.flatten(2), heads.slice(2, turned)}, 2).flatten(1);
+}
+
+Tensor activated(const Tensor& gate, const Tensor& up, Activation activation) {
+  return activation == Activation::swiglu ? at::silu(gate) * up : at::gelu(up, "tanh");
+}
+
+// The outputs, and the logarithms of the softmax's sums.
+std::pair<Tensor, Tensor> attended(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionSpec& spec) {
+  std::vector<Tensor> outputs;
+  std::vector<Tensor> log_sums;
+  for (size_t sample = 0; sample + 1 < spec.sample_edges.size(); ++sample) {
+    const auto by_head = [&](const Tensor& all) {
+      const Tensor own = all.slice(0, spec.sample_edges[sample], spec.sample_edges[sample + 1]);
+      return heads_of(own, spec.head_size).repeat_interleave(q.size(1) / all.size(1), 1).transpose(0, 1);
+    };
+    Tensor scores = by_head(q).bmm(by_head(k).transpose(1, 2)) / std::sqrt(spec.head_size);
+    const Tensor later = scores.new_ones({scores.size(1), scores.size(1)}, at::kBool).triu(1);
+    scores = scores.masked_fill(later, -std::numeric_limits<double>::infinity());
+    outputs.push_back(scores.softmax(2).bmm(by_head(v)).transpose(0, 1).flatten(1));
+    log_sums.push_back(scores.logsumexp(2).t());
+  }
+  return {at::cat(outputs), at::cat(log_sums)};
+}
+
+// The row of each element of a run, and the place of its column's statistic.
+std::pair<Tensor, Tensor> places_of(std::span<const float> run, FactoredSpec spec) {
+  const Tensor elements = view(run).new_ones({std::ssize(run)}, at::kLong).cumsum(0) + (spec.first - 1);
+  return {elements.div(spec.columns, "floor"), elements.remainder(spec.columns) + spec.rows};
+}
+
+Tensor factored_updates(std::span<const float> gradient, std::span<const float> factors, FactoredSpec spec) {
+  const auto [rows, columns] = places_of(gradient, spec);
+  return read(gradient) * spec.gradient_scale * read(factors).take(rows) * read(factors).take(columns);
+}
+
+// The compact formats come from io/model/quantized.h, which has its own oracle.
+class ReferenceKernels final : public Kernels {
+ public:
+  void convert(ConstMatrix from, Matrix to) override { write(to, read(from)); }
+
+  void dequantize(Quantization format, ConstBytes blocks, Matrix to) override {
+    std::vector<float> values(to.rows * to.columns);
+    if (format == Quantization::nf4) {
+      ballast::dequantize(as_span<const Nf4Block>(blocks), values);
+    } else {
+      ballast::dequantize(as_span<const Int8Block>(blocks), values);
+    }
+    write(to, view(std::span(values)));
+  }
+
+  void matmul(ConstMatrix a, ConstMatrix b, Matrix c, Product product) override {
+    write(c, product_of(read(a), read(b), product), product.write);
+  }
+
+  void add_bias(ConstMatrix bias, Matrix y) override { write(y, read(y) + read(bias)); }
+
+  void add_bias_backward(ConstMatrix dy, Matrix d_bias) override {
+    const Tensor bias = read(dy).new_zeros({dy.columns}).requires_grad_();
+    (read(dy).new_zeros({dy.rows, dy.columns}) + bias).backward(read(dy));
+    write(d_bias, bias.grad(), Write::add);
+  }
+
+  void gather_rows(ConstMatrix table, Indices indices, Matrix rows) override {
+    write(rows, read(table).index_select(0, indices_of(indices)));
+  }
+
+  void scatter_rows(ConstMatrix rows, Indices indices, Matrix table, int32_t skipped) override {
+    if (table.empty()) return;
+    const Tensor weights = variable(table);
+    const Tensor chosen = indices_of(indices);
+    weights.index_select(0, chosen).backward(read(rows).masked_fill(chosen.eq(skipped).unsqueeze(1), 0));
+    write(table, weights.grad(), Write::add);
+  }
+
+  void norm(ConstMatrix x, ConstMatrix weight, ConstMatrix bias, Matrix y, NormSpec spec) override {
+    write(y, normed(read(x), read(weight), bias.empty() ? read(x).new_zeros({1}) : read(bias), spec));
+  }
+
+  void norm_backward(ConstMatrix x, ConstMatrix weight, ConstMatrix dy, Matrix dx, Matrix d_weight, Matrix d_bias,
+                     NormSpec spec) override {
+    const Tensor inputs = variable(x);
+    const Tensor weights = variable(weight);
+    const Tensor bias = weights.new_zeros({x.columns}).requires_grad_();
+    normed(inputs, weights, bias, spec).backward(read(dy));
+    write(dx, inputs.grad(), Write::add);
+    write(d_weight, weights.grad(), Write::add);
+    write(d_bias, bias.grad(), Write::add);
+  }
+
+  void rotate(Matrix heads, ConstMatrix table, Indices positions, RotarySpec spec) override {
+    const Tensor inputs = variable(heads);
+    const Tensor outputs = rotated(inputs, read(table).index_select(0, indices_of(positions)), spec);
+    if (spec.backward) outputs.backward(read(heads));
+    write(heads, spec.backward ? inputs.grad() : outputs);
+  }
+
+  void activate(ConstMatrix gate, ConstMatrix up, Matrix y, Activation activation) override {
+    write(y, activated(read(gate), read(up), activation));
+  }
+
+  void activate_backward(Matrix gate, Matrix up, ConstMatrix dy, Activation activation) override {
+    const Tensor gates = variable(gate);
+    const Tensor ups = variable(up);
+    activated(gates, ups, activation).backward(read(dy));
+    write(gate, gates.grad());
+    write(up, ups.grad());
+  }
+
+  void dropout(ConstMatrix x, Indices token_keys, Matrix y, DropoutSpec spec) override {
+    std::vector<float> draws;
+    for (const int32_t token : token_keys)
+      for (int64_t column = 0; column < x.columns; ++column)
+        draws.push_back(uniform(mix(spec.key, static_cast<uint32_t>(token)), column));
+    const Tensor kept = view(std::span(draws)).ge(spec.probability).view({x.rows, x.columns});
+    write(y, read(x) * kept / (1.0 - spec.probability), spec.write);
+  }
+
+  void attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y, Matrix log_sums, Bytes /*workspace*/,
+                 const AttentionSpec& spec) override {
+    const auto [outputs, sums] = attended(read(q), read(k), read(v), spec);
+    write(y, outputs);
+    write(log_sums, sums);
+  }
+
+  void attention_backward(ConstMatrix q, ConstMatrix k, ConstMatrix v, ConstMatrix /*y*/, ConstMatrix /*log_sums*/,
+                          ConstMatrix dy, Matrix dq, Matrix dk, Matrix dv, Bytes /*workspace*/,
+                          const AttentionSpec& spec) override {
+    const Tensor queries = variable(q);
+    const Tensor keys = variable(k);
+    const Tensor values = variable(v);
+    attended(queries, keys, values, spec).first.backward(read(dy));
+    write(dq, queries.grad());
+    write(dk, keys.grad());
+    write(dv, values.grad());
+  }
+
+  void cross_entropy(ConstMatrix logits, Indices targets, Matrix d_logits, std::span<double> totals,
+                     float scale) override {
+    const Tensor inputs = variable(logits);
+    const Tensor loss = -inputs.log_softmax(1).gather(1, indices_of(targets).unsqueeze(1)).sum();
+    (loss * scale).backward();
+    totals[0] += loss.item<double>();
+    totals[1] += inputs.argmax(1).eq(indices_of(targets)).sum().item<double>();
+    write(d_logits, inputs.grad());
+  }
+
+  void sum_squares(ConstMatrix x, std::span<double> total) override {
+    total[0] += read(x).square().sum().item<double>();
+  }
+
+  void adamw(std::span<const float> gradient, std::span<float> weights, std::span<float> first, std::span<float> second,
+             Matrix copy, AdamWSpec spec) override {
+    const Tensor scaled = read(gradient) * spec.gradient_scale;
+    const Tensor mean = read(first) * spec.beta1 + scaled * spec.one_minus_beta1;
+    const Tensor square = read(second) * spec.beta2 + scaled.square() * spec.one_minus_beta2;
+    const Tensor update = mean / (square.sqrt() * spec.second_correction + spec.epsilon);
+    write(weights, read(weights) * spec.decay - update * spec.step_size);
+    write(first, mean);
+    write(second, square);
+    write(copy, view(weights));
+  }
+
+  void adamw_8bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
+                  std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy,
+                  AdamWSpec spec) override {
+    const auto block_of = [](auto values, int64_t block) {
+      const auto rest = values.subspan(block * moment_block_elements);
+      return rest.first(std::min<size_t>(moment_block_elements, rest.size()));
+    };
+    std::vector<float> memory(2 * weights.size());
+    const auto means = std::span(memory).first(weights.size());
+    const auto squares = std::span(memory).last(weights.size());
+    for (int64_t i = 0; i < std::ssize(first_scales); ++i) {
+      decode_moment(Moment::first, block_of(first, i), first_scales[i], block_of(means, i));
+      decode_moment(Moment::second, block_of(second, i), second_scales[i], block_of(squares, i));
+    }
+    adamw(gradient, weights, means, squares, copy, spec);
+    for (int64_t i = 0; i < std::ssize(first_scales); ++i) {
+      first_scales[i] = encode_moment(Moment::first, block_of(means, i), block_of(first, i));
+      second_scales[i] = encode_moment(Moment::second, block_of(squares, i), block_of(second, i));
+    }
+  }
+
+  void factored_sums(std::span<const float> gradient, std::span<float> sums, FactoredSpec spec) override {
+    const auto [rows, columns] = places_of(gradient, spec);
+    const Tensor squares = (read(gradient) * spec.gradient_scale).square();
+    write(sums, read(sums).index_add(0, rows, squares).index_add(0, columns, squares));
+  }
+
+  void factored_norm(std::span<const float> gradient, std::span<const float> factors, std::span<double> total,
+                     FactoredSpec spec) override {
+    total[0] += factored_updates(gradient, factors, spec).square().sum().item<double>();
+  }
+
+  void factored_update(std::span<const float> gradient, std::span<const float> factors, std::span<float> weights,
+                       Matrix copy, FactoredSpec spec, float decay, float step_size) override {
+    write(weights, read(weights) * decay - factored_updates(gradient, factors, spec) * step_size);
+    write(copy, view(weights));
+  }
+};
+
+}  // namespace
+
+Kernels& reference_kernels() {
+  static ReferenceKernels kernels;
+  return kernels;
+}
+
+}  // namespace ballast::test
