@@ -7,7 +7,7 @@
 
 namespace ballast {
 
-enum class ExitStatus { done = 0, failed = 1, bad_input = 2, does_not_fit = 3 };
+enum class ExitStatus { done = 0, failed = 1, bad_input = 2, does_not_fit = 3, stopped = 75 };
 
 // An error that is shown to the user as it stands, and ends the program with its status.
 class Error : public std::runtime_error {

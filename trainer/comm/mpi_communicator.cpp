@@ -82,7 +82,8 @@ class MpiCommunicator final : public Communicator {
   void exchange(ConstBytes sent, Bytes received, int distance) const {
     std::array<MPI_Request, 2> requests{MPI_REQUEST_NULL, MPI_REQUEST_NULL};
     if (!received.empty())
-      MPI_Irecv(received.data(), static_cast<int>(received.size()), MPI_BYTE, neighbour(-distance), 0, ranks_, requests.data());
+      MPI_Irecv(received.data(), static_cast<int>(received.size()), MPI_BYTE, neighbour(-distance), 0, ranks_,
+                requests.data());
     if (!sent.empty())
       MPI_Isend(sent.data(), static_cast<int>(sent.size()), MPI_BYTE, neighbour(distance), 0, ranks_, &requests[1]);
     for (int done = 0, polls = 1; done == 0; ++polls) {

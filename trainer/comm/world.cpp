@@ -29,7 +29,8 @@ std::vector<std::string> gather_texts(const World& world, const std::string& own
     MPI_Gatherv(own.data(), length, MPI_CHAR, all.data(), lengths.data(), starts.data(), MPI_CHAR, 0, MPI_COMM_WORLD);
   }
   std::vector<std::string> texts;
-  for (size_t rank = 0; receives && rank < lengths.size(); ++rank) texts.push_back(all.substr(starts[rank], lengths[rank]));
+  for (size_t rank = 0; receives && rank < lengths.size(); ++rank)
+    texts.push_back(all.substr(starts[rank], lengths[rank]));
   return texts;
 }
 
@@ -64,7 +65,9 @@ std::string World::broadcast(std::string from_first) const {
 }
 
 std::vector<std::string> World::all_gather(const std::string& own) const { return gather_texts(*this, own, true); }
-std::vector<std::string> World::gather_to_first(const std::string& own) const { return gather_texts(*this, own, false); }
+std::vector<std::string> World::gather_to_first(const std::string& own) const {
+  return gather_texts(*this, own, false);
+}
 
 void World::sum(std::span<double> values) const {
   if (size_ > 1) sum_over_world(values, MPI_DOUBLE);

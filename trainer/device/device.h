@@ -45,7 +45,9 @@ class Device {
   virtual Event record(Stream stream) = 0;
   void wait(Stream stream, const Event& event, Caller caller = Caller::current()) { block(stream, event, caller); }
   // What is queued on `later` from now on waits for what is on `earlier` so far.
-  void follow(Stream later, Stream earlier, Caller caller = Caller::current()) { block(later, record(earlier), caller); }
+  void follow(Stream later, Stream earlier, Caller caller = Caller::current()) {
+    block(later, record(earlier), caller);
+  }
   void synchronize(const Event& event, Caller caller = Caller::current()) { block_caller(event, caller); }
 
   // The calling thread is about to use pinned or host memory directly.

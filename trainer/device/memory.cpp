@@ -18,7 +18,9 @@ Bytes Memory::at(const Buffer& buffer, int64_t index) const {
   return slice(all, index * buffer.stride(), buffer.bytes);
 }
 
-bool Memory::on_device(ConstBytes bytes) const { return lies_within(bytes, arenas_[static_cast<size_t>(Place::device)]); }
+bool Memory::on_device(ConstBytes bytes) const {
+  return lies_within(bytes, arenas_[static_cast<size_t>(Place::device)]);
+}
 
 void Memory::copy_and_wait(ConstBytes from, Bytes to) {
   device_.copy(Stream::compute, from, to);

@@ -25,9 +25,10 @@ void RaceChecker::check(Access access, size_t timeline, const VectorClock& clock
     for (size_t other = 0; other < timeline_count; ++other) {
       const bool written = history.written[other] > clock[other];
       if (written || (access.writes && history.read[other] > clock[other]))
-        throw Failure("A race on the simulated device, which is a bug in Ballast: {} {} memory that {} may still be {}.",
-                      timeline_names[timeline], access.writes ? "writes" : "reads", timeline_names[other],
-                      written ? "writing" : "reading");
+        throw Failure(
+            "A race on the simulated device, which is a bug in Ballast: {} {} memory that {} may still be {}.",
+            timeline_names[timeline], access.writes ? "writes" : "reads", timeline_names[other],
+            written ? "writing" : "reading");
     }
     history.read[timeline] = clock[timeline];
   }

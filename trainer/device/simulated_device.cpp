@@ -35,7 +35,8 @@ class SimulatedDevice final : public Device {
 
   Bytes allocate(Place place, int64_t bytes) override {
     if (place == Place::device && bytes > capacity_)
-      throw Failure("The simulated device is out of memory: {} wanted, of {}.", format_bytes(bytes), format_bytes(capacity_));
+      throw Failure("The simulated device is out of memory: {} wanted, of {}.", format_bytes(bytes),
+                    format_bytes(capacity_));
     const Pages& pages = arenas_[static_cast<size_t>(place)].emplace(bytes, not_a_number);
     pages.set_accessible(place != Place::device);
     return pages.bytes();

@@ -15,7 +15,9 @@ Block::Block(RankState& rank, Layers& layers, int64_t block, const MicroBatch& b
       recomputed_(block < rank.settings.recomputed_blocks),
       saved_index_(recomputed_ ? buffers_.queries.count - 1
                                : (block - rank.settings.recomputed_blocks) * buffers_.hidden.count + batch.index) {
-  const auto saved = [&](const Buffer& buffer, int64_t columns) { return rank.matrix(buffer, batch.tokens(), columns, saved_index_); };
+  const auto saved = [&](const Buffer& buffer, int64_t columns) {
+    return rank.matrix(buffer, batch.tokens(), columns, saved_index_);
+  };
   queries_ = saved(buffers_.queries, model_.projections.query.outputs);
   keys_ = saved(buffers_.keys, model_.projections.key.outputs);
   values_ = saved(buffers_.values, keys_.columns);
@@ -39,7 +41,8 @@ void Block::attend(ConstMatrix input) {
   layers_.linear(tensors_.projections.key, normed, keys_, Write::replace, tokens);
   layers_.linear(tensors_.projections.value, normed, values_, Write::replace, tokens);
   rotate(queries_, keys_, false);
-  kernels_.attention(queries_, keys_, values_, attended_, log_sums_, rank_.memory[buffers_.attention_workspace], batch_.attention);
+  kernels_.attention(queries_, keys_, values_, attended_, log_sums_, rank_.memory[buffers_.attention_workspace],
+                     batch_.attention);
 }
 
 void Block::add_attention_output(Matrix to) {
@@ -65,7 +68,8 @@ void Block::for_tiles(const Work& work) {
 }
 
 void Block::expand(const Tile& tile) {
-  if (!tile.gate.empty()) layers_.linear(tensors_.projections.gate, tile.normed, tile.gate, Write::replace, tile.tokens);
+  if (!tile.gate.empty())
+    layers_.linear(tensors_.projections.gate, tile.normed, tile.gate, Write::replace, tile.tokens);
   layers_.linear(tensors_.projections.up, tile.normed, tile.up, Write::replace, tile.tokens);
 }
 
@@ -96,7 +100,8 @@ void Block::mlp_backward() {
     kernels_.activate(tile.gate, tile.up, tile.activated, model_.activation);
 
     // From here on, `activated`, `gate` and `up` are replaced by their gradients.
-    layers_.linear_backward(tensors_.projections.down, tile.activated, tile.hidden, tile.activated, Write::replace, tile.tokens);
+    layers_.linear_backward(tensors_.projections.down, tile.activated, tile.hidden, tile.activated, Write::replace,
+                            tile.tokens);
     kernels_.activate_backward(tile.gate, tile.up, tile.activated, model_.activation);
     const Matrix d_normed = rank_.matrix(buffers_.d_normed, tile.normed.rows, model_.hidden_size);
     layers_.linear_backward(tensors_.projections.up, tile.normed, tile.up, d_normed, Write::replace, tile.tokens);
@@ -110,7 +115,8 @@ void Block::attention_backward() {
   const Matrix d_attended = scratch(buffers_.d_normed, attended_.columns);
   const Matrix d_queries = scratch(buffers_.d_queries, queries_.columns);
   const Matrix d_keys = scratch(buffers_.d_keys, keys_.columns);
-  layers_.linear_backward(tensors_.projections.output, attended_, batch_.hidden, d_attended, Write::replace, Tokens(batch_));
+  layers_.linear_backward(tensors_.projections.output, attended_, batch_.hidden, d_attended, Write::replace,
+                          Tokens(batch_));
   kernels_.attention_backward(queries_, keys_, values_, attended_, log_sums_, d_attended, d_queries, d_keys,
                               scratch(buffers_.d_values, keys_.columns), rank_.memory[buffers_.attention_workspace],
                               batch_.attention);
@@ -155,7 +161,8 @@ void write_rotary_table(RankState& rank) {
         values[row + pairs + pair] = std::sin(angle) * rotary.scale;
       }
     }
-    rank.memory.write(std::as_bytes(std::span(values)), std::as_writable_bytes(slice(table, first, std::ssize(values))));
+    rank.memory.write(std::as_bytes(std::span(values)),
+                      std::as_writable_bytes(slice(table, first, std::ssize(values))));
   }
 }
 

@@ -4,7 +4,8 @@ namespace ballast {
 
 Matrix BlockInputs::kept(int64_t block, const MicroBatch& batch) const {
   const ActivationBuffers& buffers = rank_.buffers.activations;
-  return rank_.matrix(buffers.block_inputs, batch.tokens(), batch.hidden.columns, block * buffers.hidden.count + batch.index);
+  return rank_.matrix(buffers.block_inputs, batch.tokens(), batch.hidden.columns,
+                      block * buffers.hidden.count + batch.index);
 }
 
 Matrix BlockInputs::next_passage(const MicroBatch& batch) {

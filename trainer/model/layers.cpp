@@ -68,7 +68,8 @@ void Layers::multiply(TensorId weight, ConstMatrix x, Matrix y, Write write, flo
 
 void Layers::multiply_back(TensorId weight, ConstMatrix dy, Matrix dx, Write write, float scale) {
   for_expanded(weight, [&](int64_t first, ConstMatrix rows) {
-    kernels_.matmul(dy.column_range(first, rows.rows), rows, dx, {.scale = scale, .write = first == 0 ? write : Write::add});
+    kernels_.matmul(dy.column_range(first, rows.rows), rows, dx,
+                    {.scale = scale, .write = first == 0 ? write : Write::add});
   });
 }
 

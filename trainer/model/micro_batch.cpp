@@ -33,7 +33,9 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index) {
 
   enum Array { ids, positions, dropout_keys, labelled, targets };
   std::array<int64_t, token_arrays> sizes{};
-  const auto append = [&](Array array, int64_t value) { staging[array * tokens + sizes[array]++] = static_cast<int32_t>(value); };
+  const auto append = [&](Array array, int64_t value) {
+    staging[array * tokens + sizes[array]++] = static_cast<int32_t>(value);
+  };
   AttentionSpec attention{rank_.job.model.head_size, {0}};
   for (const PlacedRow& row : rows) {
     int64_t key = row.place * rank_.job.config.data.sequence_len;
@@ -54,7 +56,13 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index) {
   const Bytes on_device = rank_.memory.at(buffers.token_data, index);
   rank_.device.copy(Stream::compute, std::as_bytes(staging), on_device);
   const auto view = [&](Array array) { return slice(as_span<const int32_t>(on_device), array * tokens, sizes[array]); };
-  return {index, view(ids), view(positions), view(dropout_keys), view(labelled), view(targets), std::move(attention),
+  return {index,
+          view(ids),
+          view(positions),
+          view(dropout_keys),
+          view(labelled),
+          view(targets),
+          std::move(attention),
           rank_.matrix(buffers.hidden, tokens, rank_.job.model.hidden_size, index)};
 }
 

@@ -36,7 +36,8 @@ class TokenFeed {
  public:
   explicit TokenFeed(RankState& rank) : rank_(rank) {}
 
-  std::vector<MicroBatch> send(std::span<const PlacedRow> rows, int64_t rows_each, std::optional<uint64_t> dropout_seed);
+  std::vector<MicroBatch> send(std::span<const PlacedRow> rows, int64_t rows_each,
+                               std::optional<uint64_t> dropout_seed);
 
  private:
   MicroBatch send_one(std::span<const PlacedRow> rows, int64_t index);

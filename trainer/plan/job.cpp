@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "io/model/adapter.h"
-
 namespace ballast {
 namespace {
 
@@ -54,12 +52,6 @@ std::vector<std::string> Job::notices() const {
   if (config.precision == Precision::bf16 && scales_loss())
     lines.emplace_back("A V100 has no bf16: it computes in fp16 instead, with a dynamic loss scale and fp32 masters.");
   return lines;
-}
-
-Architecture describe_model(Config& config, const fs::path& model_folder, const fs::path& adapter_folder) {
-  Architecture model = read_architecture(model_folder, config.data.sequence_len);
-  if (!adapter_folder.empty()) adopt_adapter(config, model, adapter_folder);
-  return model;
 }
 
 }  // namespace ballast

@@ -28,7 +28,4 @@ struct Job {
   Parameters parameters;
 };
 
-// Reads the model's config.json, and completes the config from the adapter that it starts from.
-Architecture describe_model(Config& config, const fs::path& model_folder, const fs::path& adapter_folder);
-
 }  // namespace ballast

@@ -61,7 +61,8 @@ void Gradients::reduce(int unit, WavePosition wave) {
 Matrix Gradients::matrix(TensorId id) const {
   if (!id || !rank_.shards[id.segment].segment.trainable) return {};
   const Tensor& tensor = rank_.job.parameters[id];
-  const Bytes bytes = slice(whole_of(rank_.shards[id.segment]), tensor.offset * float_bytes, tensor.elements() * float_bytes);
+  const Bytes bytes =
+      slice(whole_of(rank_.shards[id.segment]), tensor.offset * float_bytes, tensor.elements() * float_bytes);
   return {bytes, NumberType::fp32, tensor.rows(), tensor.columns()};
 }
 

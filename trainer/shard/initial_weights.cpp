@@ -41,10 +41,12 @@ void InitialWeights::check_tied_copy(const Job& job) const {
   const Tensor& embedding = job.parameters[job.parameters.embedding];
   const auto middle_row = [&](const std::string& name) {
     std::vector<float> row(static_cast<size_t>(embedding.columns()));
-    base_.read(name, embedding.rows() / 2 * embedding.columns(), std::as_writable_bytes(std::span(row)), NumberType::fp32);
+    base_.read(name, embedding.rows() / 2 * embedding.columns(), std::as_writable_bytes(std::span(row)),
+               NumberType::fp32);
     return row;
   };
-  if (base_.shape(head_name(job)) != embedding.shape || middle_row(head_name(job)) != middle_row(name_in_files(job, embedding)))
+  if (base_.shape(head_name(job)) != embedding.shape ||
+      middle_row(head_name(job)) != middle_row(name_in_files(job, embedding)))
     throw InputError("{}: config.json ties the embeddings, but {} differs from {}. Set tie_word_embeddings to false.",
                      text_of(model_folder_), head_name(job), embedding.name);
 }
@@ -68,8 +70,9 @@ void InitialWeights::check(const Job& job) const {
   if (job.model.tied_embeddings && unused.erase(head_name(job)) > 0) check_tied_copy(job);
   std::erase_if(unused, is_derived);
   if (!unused.empty())
-    throw InputError("{}: the weights hold {}, which the model in config.json has no place for. Use files that belong together.",
-                     text_of(model_folder_), *unused.begin());
+    throw InputError(
+        "{}: the weights hold {}, which the model in config.json has no place for. Use files that belong together.",
+        text_of(model_folder_), *unused.begin());
 }
 
 void InitialWeights::read(const Job& job, const Tensor& tensor, int64_t first, std::span<float> into) const {

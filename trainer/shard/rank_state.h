@@ -28,7 +28,9 @@ struct RankState {
   // Whether this rank's group is the one of the replicas whose gradients count and whose state is saved.
   bool is_primary() const { return groups.trainable.leader() == 0; }
   Stream optimizer_stream() const { return settings.offload_optimizer ? Stream::host : Stream::compute; }
-  Communicator& communicator_of(const Segment& segment) const { return segment.trainable ? *trainable_ranks : *frozen_ranks; }
+  Communicator& communicator_of(const Segment& segment) const {
+    return segment.trainable ? *trainable_ranks : *frozen_ranks;
+  }
 
   template <typename T>
   std::span<T> span_of(const Buffer& buffer) const {

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/files.h"
+
+namespace ballast {
+
+struct StepMetrics {
+  int64_t step;
+  double epoch;
+  double loss;
+  double token_accuracy;
+  double grad_norm;
+  double learning_rate;
+  int64_t tokens;
+  double step_seconds;
+  int world_size;
+  std::optional<double> loss_scale;
+};
+
+// A run's metrics.jsonl. Each line is written at once.
+class MetricsFile {
+ public:
+  // Drops what an earlier launch wrote after `resumed_step`, so that each step stands once. 0 drops everything.
+  MetricsFile(const fs::path& run_folder, int64_t resumed_step);
+
+  void add_step(const StepMetrics& metrics) const;
+  void add_evaluation(int64_t step, double loss) const;
+  void sync() const { file_.sync(); }
+
+ private:
+  File file_;
+};
+
+struct RankSummary {
+  int64_t planned_device_bytes;
+  int64_t peak_device_bytes;
+  int64_t planned_host_bytes;
+  int64_t peak_host_bytes;
+  int64_t touched_device_bytes;  // -1 if the device can't tell
+};
+
+struct RunSummary {
+  std::string status;
+  int64_t steps = 0;
+  std::vector<RankSummary> ranks;
+  std::string error;
+};
+
+void write_summary(const fs::path& run_folder, const RunSummary& summary);
+void remove_summary(const fs::path& run_folder);
+
+}  // namespace ballast

@@ -1,0 +1,104 @@
+#include "launcher/command_line.h"
+
+#include <boost/program_options/options_description.hpp>
+#include <boost/program_options/parsers.hpp>
+#include <charconv>
+#include <sstream>
+
+#include "io/error.h"
+
+namespace ballast {
+namespace {
+
+namespace po = boost::program_options;
+
+po::options_description describe(const Syntax& syntax) {
+  po::options_description options("options", 110);
+  for (const Option& option : syntax.options) {
+    if (option.kind == Option::Kind::flag) {
+      options.add_options()(option.names, option.help);
+    } else {
+      options.add_options()(option.names, po::value<std::string>()->value_name(option.value_name), option.help);
+    }
+  }
+  options.add_options()("help,h", "show this");
+  return options;
+}
+
+bool may_repeat(const Syntax& syntax, const std::string& name) {
+  return std::ranges::any_of(syntax.options,
+                             [&](const Option& it) { return it.kind == Option::Kind::values && it.names == name; });
+}
+
+}  // namespace
+
+Syntax config_syntax(std::string_view name, std::string_view summary, std::string_view example,
+                     std::vector<Option> options) {
+  options.push_back(
+      {"set", Option::Kind::values, "KEY=VALUE", "override a setting: a dotted key and a YAML value; may be repeated"});
+  options.push_back(
+      {"retune", Option::Kind::flag, "", "return the settings that affect only memory and speed to auto"});
+  return {name, "CONFIG", summary, example, std::move(options)};
+}
+
+Syntax train_syntax() {
+  return config_syntax("train", "train as one rank under mpirun or srun, or alone; resumes from the newest checkpoint",
+                       "mpirun -n 4 ballast train lora.yaml --set learning_rate=1e-4",
+                       {{"fresh", Option::Kind::flag, "", "move the run in output_dir aside, and start again"}});
+}
+
+std::string help_text(const Syntax& syntax) {
+  std::ostringstream options;
+  options << describe(syntax);
+  return fmt::format("usage: ballast {} {} [options]\n\n{}\n\n{}\nexample:\n  {}\n", syntax.name, syntax.operand,
+                     syntax.summary, options.str(), syntax.example);
+}
+
+Arguments::Arguments(const Syntax& syntax, const std::vector<std::string>& words) {
+  const auto refuse = [&](const std::string& problem) {
+    throw InputError("ballast {0}: {1}. See `ballast {0} --help`.", syntax.name, problem);
+  };
+  const po::options_description options = describe(syntax);
+  std::vector<po::option> parsed;
+  try {
+    // An abbreviation that works today would break when an option is added.
+    const int style = po::command_line_style::default_style & ~po::command_line_style::allow_guessing;
+    parsed = po::command_line_parser(words).options(options).style(style).run().options;
+  } catch (const po::error& error) {
+    refuse(error.what());
+  }
+  for (const po::option& option : parsed) {
+    if (option.string_key.empty()) {
+      if (!operand_.empty())
+        refuse(fmt::format("takes one {}, and \"{}\" is a second", syntax.operand, option.value.front()));
+      operand_ = option.value.front();
+      continue;
+    }
+    if (has(option.string_key) && !may_repeat(syntax, option.string_key))
+      refuse("--" + option.string_key + " is given twice");
+    std::vector<std::string>& values = values_[option.string_key];
+    values.insert(values.end(), option.value.begin(), option.value.end());
+  }
+  if (operand_.empty()) refuse(fmt::format("{} is missing", syntax.operand));
+}
+
+std::optional<std::string> Arguments::text(const std::string& option) const {
+  return has(option) ? std::optional(values_.at(option).front()) : std::nullopt;
+}
+
+std::optional<int> Arguments::count(const std::string& option) const {
+  constexpr int limit = 65536;
+  const std::optional<std::string> given = text(option);
+  if (!given) return {};
+  int number = 0;
+  const char* end = given->data() + given->size();
+  if (std::from_chars(given->data(), end, number).ptr != end || number < 1 || number > limit)
+    throw InputError("--{} must be a whole number from 1 to {}, not \"{}\".", option, limit, *given);
+  return number;
+}
+
+ConfigSource Arguments::config_source() const {
+  return {operand_, has("set") ? values_.at("set") : std::vector<std::string>(), has("retune")};
+}
+
+}  // namespace ballast

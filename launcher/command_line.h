@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/config/config.h"
+
+namespace ballast {
+
+struct Option {
+  enum class Kind { flag, value, values };
+
+  const char* names;  // "output,o"
+  Kind kind;
+  const char* value_name;
+  const char* help;
+};
+
+// A command takes one path, and options.
+struct Syntax {
+  std::string_view name;
+  std::string_view operand;
+  std::string_view summary;
+  std::string_view example;
+  std::vector<Option> options;
+};
+
+// With the options that every command which reads a config takes.
+Syntax config_syntax(std::string_view name, std::string_view summary, std::string_view example,
+                     std::vector<Option> options);
+Syntax train_syntax();
+
+std::string help_text(const Syntax& syntax);
+
+class Arguments {
+ public:
+  // Throws InputError.
+  Arguments(const Syntax& syntax, const std::vector<std::string>& words);
+
+  const std::string& operand() const { return operand_; }
+  bool has(const std::string& option) const { return values_.contains(option); }
+  std::optional<std::string> text(const std::string& option) const;
+  std::optional<int> count(const std::string& option) const;  // from 1
+  ConfigSource config_source() const;
+
+ private:
+  std::string operand_;
+  std::map<std::string, std::vector<std::string>> values_;
+};
+
+}  // namespace ballast

@@ -1,0 +1,107 @@
+#include "launcher/commands.h"
+
+#include <unistd.h>
+
+#include "checkpoint/consolidate.h"
+#include "checkpoint/inspect.h"
+#include "io/data/export.h"
+#include "io/log.h"
+#include "io/model/sources.h"
+#include "trainer/plan/advice.h"
+#include "trainer/plan/machine.h"
+#include "trainer/plan/report.h"
+
+namespace ballast {
+namespace {
+
+Hardware planned_hardware(const Config& config, std::optional<int> ranks) {
+  if (!config.hardware.nodes.empty()) {
+    if (ranks) throw InputError("{}: `cluster` gives the ranks already. Remove it, or --ranks.", text_of(config.file));
+    return cluster_hardware(config);
+  }
+  const auto count = static_cast<size_t>(ranks.value_or(ranks_named_by(config)));
+  const std::vector<int> cpus = allowed_cpus();
+  const RankHost host{0, thread_count(cpus, std::vector(count, cpus)), usable_host_memory()};
+  return hardware_at_hand(config, std::vector(count, host));
+}
+
+ExitStatus plan(const Arguments& arguments) {
+  Config config = load_config(arguments.config_source(), ConfigUse::plan);
+  Architecture model = describe_model(config, fetch_model(config, hub::Parts::config));
+  const Job job(config, std::move(model), planned_hardware(config, arguments.count("ranks")));
+  for (const std::string& notice : job.notices()) log::info("{}", notice);
+  const Plan chosen = make_plan(job);
+  fmt::print("{}", (arguments.has("json") ? plan_json : plan_table)(job, chosen, config.loop.max_steps));
+  std::fflush(stdout);
+  if (!chosen.fits()) refuse_to_start(job, chosen);
+  return ExitStatus::done;
+}
+
+ExitStatus prepare(const Arguments& arguments) {
+  const std::optional<int> shown = arguments.count("show");
+  Config config = load_config(arguments.config_source(), ConfigUse::prepare);
+  const ModelSources sources = fetch_model(config, hub::Parts::weights);
+  const PreparedData data = prepare_data(config, sources.model, describe_model(config, sources).vocab_size);
+  log::info("{}", data.report);
+  if (const auto path = arguments.text("export")) export_samples(data.train, *path);
+  if (shown) fmt::print("{}", show_samples(data, config, sources.model, *shown, isatty(STDOUT_FILENO) != 0));
+  return ExitStatus::done;
+}
+
+std::optional<NumberType> number_type(const std::optional<std::string>& name) {
+  if (!name) return {};
+  for (const NumberType type : {NumberType::fp32, NumberType::bf16, NumberType::fp16})
+    if (name_of(type) == *name) return type;
+  throw InputError("--dtype must be fp32, bf16 or fp16, not \"{}\".", *name);
+}
+
+ExitStatus consolidate(const Arguments& arguments) {
+  if (!arguments.has("output"))
+    throw InputError("ballast consolidate: -o DIR is missing. Name a new folder for the result.");
+  checkpoint::consolidate({arguments.operand(), *arguments.text("output"), arguments.has("merge"),
+                           arguments.text("base-model").value_or(""), number_type(arguments.text("dtype"))});
+  return ExitStatus::done;
+}
+
+ExitStatus inspect(const Arguments& arguments) {
+  const checkpoint::Inspection found = checkpoint::inspect(arguments.operand(), arguments.has("verify"));
+  fmt::print("{}", arguments.has("json") ? found.json : found.text);
+  return found.whole ? ExitStatus::done : ExitStatus::failed;
+}
+
+}  // namespace
+
+std::vector<Command> all_commands() {
+  using enum Option::Kind;
+  const Option json{"json", flag, "", "print JSON"};
+  return {
+      {config_syntax(
+           "plan", "show each rank's and node's memory, and the settings chosen, from config.json alone",
+           "ballast plan lora.yaml --set sequence_len=8192",
+           {json, {"ranks,n", value, "RANKS", "plan for this many ranks on this machine, if there is no `cluster`"}}),
+       plan},
+      {config_syntax("prepare", "fetch the model, and tokenise and pack the data, so that the job can run offline",
+                     "ballast prepare lora.yaml --show 2",
+                     {{"show", value, "N", "print N samples, with the trained tokens marked"},
+                      {"export", value, "FILE", "write each training sample's input_ids and labels, as JSON Lines"}}),
+       prepare},
+      {train_syntax(), nullptr},
+      {{"consolidate",
+        "PATH",
+        "turn a checkpoint, or a run's newest, into a PEFT adapter or a Hugging Face model",
+        "ballast consolidate outputs/run -o merged --merge",
+        {{"output,o", value, "DIR", "the folder to write"},
+         {"merge", flag, "", "merge the adapter into the base model"},
+         {"base-model", value, "MODEL", "where the base model is now, if it has moved"},
+         {"dtype", value, "TYPE", "fp32, bf16 or fp16"}}},
+       consolidate},
+      {{"inspect",
+        "PATH",
+        "say what a checkpoint holds, and whether it is whole",
+        "ballast inspect outputs/run --verify",
+        {{"verify", flag, "", "check every byte"}, json}},
+       inspect},
+  };
+}
+
+}  // namespace ballast

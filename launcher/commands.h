@@ -1,0 +1,15 @@
+#pragma once
+
+#include "io/error.h"
+#include "launcher/command_line.h"
+
+namespace ballast {
+
+struct Command {
+  Syntax syntax;
+  ExitStatus (*run)(const Arguments& arguments);  // null for one that the rank program runs
+};
+
+std::vector<Command> all_commands();
+
+}  // namespace ballast

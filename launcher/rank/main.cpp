@@ -1,0 +1,63 @@
+// The rank program, which `ballast train` becomes.
+#include <csignal>
+#include <thread>
+
+#include "io/log.h"
+#include "launcher/command_line.h"
+#include "trainer/training_run.h"
+
+namespace ballast {
+namespace {
+
+std::atomic<bool> stop_requested = false;
+
+// Each asks for a checkpoint and a stop. A second Ctrl-C ends the process at once.
+void stop_on_signals() {
+  struct sigaction action{};
+  action.sa_handler = [](int) { stop_requested = true; };
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1, SIGUSR2}) {
+    action.sa_flags = SA_RESTART | (signal == SIGINT ? static_cast<int>(SA_RESETHAND) : 0);
+    sigaction(signal, &action, nullptr);
+  }
+}
+
+// For an error that the other ranks don't know of, and may be waiting in a collective behind.
+[[noreturn]] void end_all_ranks(const World& world, const TrainingRun* run, const std::exception& error) {
+  // If several ranks fail alike, the lowest ends the others before they repeat it.
+  std::this_thread::sleep_for(std::chrono::milliseconds(250) * std::min(world.rank(), 8));
+  log::write(log::Level::error,
+             world.is_first() ? error.what() : fmt::format("rank {}: {}", world.rank(), error.what()));
+  if (run != nullptr) run->record_failure(error.what());
+  World::abort(exit_status_of(error));
+}
+
+ExitStatus train(const std::vector<std::string>& words) {
+  const World world;
+  if (!world.is_first()) log::silence();
+  std::optional<TrainingRun> run;
+  try {
+    std::optional<Arguments> arguments;
+    world.agree([&] { arguments.emplace(train_syntax(), words); });
+    run.emplace(world, arguments->config_source(), arguments->has("fresh"));
+    stop_on_signals();
+    return run->train(stop_requested);
+  } catch (const SharedError& error) {
+    if (world.is_first()) log::write(log::Level::error, error.what());
+    return error.status();
+  } catch (const std::exception& error) {
+    end_all_ranks(world, run ? &*run : nullptr, error);
+  }
+}
+
+}  // namespace
+}  // namespace ballast
+
+int main(int count, char** words) {
+  using namespace ballast;
+  try {
+    return static_cast<int>(train({words + std::min(count, 2), words + count}));
+  } catch (const std::exception& error) {
+    log::write(log::Level::error, error.what());
+    return static_cast<int>(exit_status_of(error));
+  }
+}

@@ -1,0 +1,120 @@
+#include "trainer/learner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "io/log.h"
+#include "io/progress.h"
+#include "trainer/kernels/random.h"
+
+namespace ballast {
+namespace {
+
+struct Batch {
+  Batch(const Split& data, const std::vector<int64_t>& row_numbers) {
+    for (const int64_t number : row_numbers) {
+      rows.push_back(data.row(number));
+      labels += static_cast<double>(count_labels(rows.back()));
+      for (const Sample& sample : rows.back()) tokens += std::ssize(sample.ids);
+    }
+  }
+
+  std::vector<Row> rows;
+  double labels = 0;
+  int64_t tokens = 0;
+};
+
+std::string list_rows(std::span<const int64_t> numbers) {
+  constexpr size_t most = 16;
+  std::string text = numbers.size() == 1 ? "row" : "rows";
+  for (size_t index = 0; index < std::min(most, numbers.size()); ++index)
+    text += fmt::format("{} {}", index == 0 ? "" : ",", numbers[index] + 1);
+  return numbers.size() > most ? text + fmt::format(" and {} more", numbers.size() - most) : text;
+}
+
+[[noreturn]] void stop_early(const RankState& rank, int64_t step, const std::string& problem) {
+  throw SharedError(
+      ExitStatus::failed,
+      fmt::format("Step {}: {}. The weights weren't updated, and no checkpoint holds this step. Check the "
+                  "model's weights, and try a lower learning_rate{}.",
+                  step, problem, rank.job.scales_loss() ? ", or bf16 or fp32 in place of fp16" : ""));
+}
+
+}  // namespace
+
+Learner::Learner(RankState& rank) : rank_(rank), passes_(rank), optimizer_(rank), loss_scale_{rank.job.scales_loss()} {}
+
+StepResult Learner::step(int64_t step, const Split& data, const std::vector<int64_t>& row_numbers,
+                         double learning_rate) {
+  const Batch batch(data, row_numbers);
+  const uint64_t dropout_seed = mix(static_cast<uint64_t>(rank_.job.config.seed), static_cast<uint64_t>(step));
+  while (true) {
+    const double scale = loss_scale_.value;
+    const LossTotals own =
+        passes_.forward_and_backward(batch.rows, dropout_seed, static_cast<float>(scale / batch.labels));
+
+    std::vector<double> sums = optimizer_.gradient_squares();
+    const size_t units = sums.size();
+    sums.insert(sums.end(), {own.loss, own.correct});
+    rank_.world.sum(sums);
+    const auto squares = std::span(sums).first(units);
+    const double loss = sums[units] / batch.labels;
+    const double norm = std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0)) / scale;
+
+    if (!std::isfinite(loss)) stop_early(rank_, step, explain_loss(data, row_numbers, dropout_seed));
+    if (std::isfinite(norm)) {
+      const double limit = rank_.job.config.optimizer.max_grad_norm;
+      const double clipping = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;
+      optimizer_.update({step, learning_rate, clipping / scale});
+      loss_scale_.count_good_step();
+      return {loss, sums[units + 1] / batch.labels, norm, batch.tokens};
+    }
+    if (!loss_scale_.lower()) {
+      // Gradients flow backwards, so the last unit that isn't finite is where it began.
+      size_t unit = units - 1;
+      while (unit > 0 && std::isfinite(squares[unit])) --unit;
+      stop_early(rank_, step,
+                 fmt::format("the gradient of {} isn't finite on {} of the prepared data{}",
+                             rank_.job.parameters.units[unit].name, list_rows(row_numbers),
+                             loss_scale_.dynamic ? ", even at the lowest loss scale" : ""));
+    }
+    log::info("Step {} overflowed fp16: repeating it with a loss scale of {}", step, loss_scale_.value);
+  }
+}
+
+std::string Learner::explain_loss(const Split& data, const std::vector<int64_t>& row_numbers, uint64_t dropout_seed) {
+  std::vector<double> units(row_numbers.size());  // for each row, from 1
+  for (const Passes::Fault& fault : passes_.find_faults(Batch(data, row_numbers).rows, dropout_seed))
+    units[fault.place] = fault.unit + 1;
+  rank_.world.sum(units);
+  std::vector<int64_t> faulty;
+  size_t earliest = rank_.job.parameters.units.size() - 1;
+  for (size_t place = 0; place < units.size(); ++place) {
+    if (units[place] == 0) continue;
+    faulty.push_back(row_numbers[place]);
+    earliest = std::min(earliest, static_cast<size_t>(units[place]) - 1);
+  }
+  if (faulty.empty()) return fmt::format("the loss isn't finite on {} of the prepared data", list_rows(row_numbers));
+  return fmt::format("the loss isn't finite on {} of the prepared data, from the output of {} on", list_rows(faulty),
+                     rank_.job.parameters.units[earliest].name);
+}
+
+double Learner::evaluate(const Split& data) {
+  Progress progress("Evaluating", Progress::Unit::count, data.row_count());
+  std::array<double, 1> loss{};
+  double labels = 0;
+  for (int64_t first = 0; first < data.row_count(); first += rank_.job.global_batch_size()) {
+    std::vector<int64_t> row_numbers(
+        static_cast<size_t>(std::min(rank_.job.global_batch_size(), data.row_count() - first)));
+    std::iota(row_numbers.begin(), row_numbers.end(), first);
+    const Batch batch(data, row_numbers);
+    loss[0] += passes_.evaluate(batch.rows).loss;
+    labels += batch.labels;
+    progress.update(first + std::ssize(row_numbers));
+  }
+  rank_.world.sum(loss);
+  return loss[0] / labels;
+}
+
+}  // namespace ballast

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "io/data/prepared.h"
+#include "trainer/optim/loss_scale.h"
+#include "trainer/optim/optimizer.h"
+#include "trainer/passes.h"
+
+namespace ballast {
+
+struct StepResult {
+  double loss;
+  double token_accuracy;
+  double gradient_norm;  // before clipping
+  int64_t tokens;
+};
+
+// A model being trained. Its calls are collective, and give the same result on every rank.
+class Learner {
+ public:
+  explicit Learner(RankState& rank);
+
+  // Repeats a batch that overflows fp16 at a lower loss scale. Throws, with no weight changed, if nothing helps.
+  StepResult step(int64_t step, const Split& data, const std::vector<int64_t>& row_numbers, double learning_rate);
+
+  // The mean loss over all the labelled tokens.
+  double evaluate(const Split& data);
+
+  Optimizer& optimizer() { return optimizer_; }
+  LossScale& loss_scale() { return loss_scale_; }
+
+ private:
+  std::string explain_loss(const Split& data, const std::vector<int64_t>& row_numbers, uint64_t dropout_seed);
+
+  RankState& rank_;
+  Passes passes_;
+  Optimizer optimizer_;
+  LossScale loss_scale_;
+};
+
+}  // namespace ballast

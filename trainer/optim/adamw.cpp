@@ -1,0 +1,89 @@
+#include <cmath>
+
+#include "io/model/quantized.h"
+#include "trainer/optim/update_rule.h"
+
+namespace ballast {
+namespace {
+
+using checkpoint::ElementType;
+
+// With its moments in fp32, or in blocks of 8-bit codes.
+class AdamW final : public UpdateRule {
+ public:
+  explicit AdamW(RankState& rank)
+      : rank_(rank), eight_bit_(rank.job.config.optimizer.kind == OptimizerConfig::Kind::adamw_8bit) {
+    for (const Shard& shard : rank.shards) {
+      const SegmentBuffers& it = shard.buffers;
+      for (const Buffer& buffer : {it.first_moment, it.second_moment, it.first_scales, it.second_scales})
+        rank.device.zero(rank.optimizer_stream(), rank.memory[buffer]);
+    }
+  }
+
+  void apply(const Piece& piece, const Update& update, float decay, Matrix copy) override {
+    const OptimizerConfig& config = rank_.job.config.optimizer;
+    const auto step = static_cast<double>(update.step);
+    const AdamWSpec spec{.gradient_scale = static_cast<float>(update.gradient_scale),
+                         .decay = decay,
+                         .beta1 = static_cast<float>(config.beta1),
+                         .beta2 = static_cast<float>(config.beta2),
+                         .step_size = static_cast<float>(update.learning_rate / (1 - std::pow(config.beta1, step))),
+                         .second_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(config.beta2, step))),
+                         .epsilon = static_cast<float>(config.epsilon),
+                         .one_minus_beta1 = static_cast<float>(1 - config.beta1),
+                         .one_minus_beta2 = static_cast<float>(1 - config.beta2)};
+    const SegmentBuffers& it = piece.shard.buffers;
+    Kernels& kernels = rank_.device.kernels(rank_.optimizer_stream());
+    if (eight_bit_) {
+      kernels.adamw_8bit(piece.gradient, piece.masters, moment<uint8_t>(piece, it.first_moment),
+                         scales(piece, it.first_scales), moment<uint8_t>(piece, it.second_moment),
+                         scales(piece, it.second_scales), copy, spec);
+    } else {
+      kernels.adamw(piece.gradient, piece.masters, moment<float>(piece, it.first_moment),
+                    moment<float>(piece, it.second_moment), copy, spec);
+    }
+  }
+
+  std::vector<HeldArray> state(const Piece& piece) const override {
+    const SegmentBuffers& it = piece.shard.buffers;
+    const std::string& name = piece.tensor.name;
+    const int64_t elements = piece.tensor.elements();
+    std::vector<HeldArray> arrays;
+    const auto add = [&](const std::string& field, const Buffer& values, const Buffer& block_scales) {
+      if (!eight_bit_) {
+        arrays.push_back({{name, field, ElementType::f32, elements},
+                          piece.own.in_tensor,
+                          std::as_writable_bytes(moment<float>(piece, values))});
+        return;
+      }
+      arrays.push_back(
+          {{name, field, ElementType::u8, elements}, piece.own.in_tensor, moment<std::byte>(piece, values)});
+      arrays.push_back({{name, field + "_scale", ElementType::f32, divide_up(elements, moment_block_elements)},
+                        piece.own.in_tensor / moment_block_elements,
+                        std::as_writable_bytes(scales(piece, block_scales))});
+    };
+    add("exp_avg", it.first_moment, it.first_scales);
+    add("exp_avg_sq", it.second_moment, it.second_scales);
+    return arrays;
+  }
+
+ private:
+  template <typename T>
+  std::span<T> moment(const Piece& piece, const Buffer& buffer) const {
+    return piece.of(rank_.span_of<T>(buffer));
+  }
+
+  std::span<float> scales(const Piece& piece, const Buffer& buffer) const {
+    return slice(rank_.span_of<float>(buffer), piece.own.in_range / moment_block_elements,
+                 divide_up(piece.own.count, moment_block_elements));
+  }
+
+  RankState& rank_;
+  bool eight_bit_;
+};
+
+}  // namespace
+
+std::unique_ptr<UpdateRule> make_adamw(RankState& rank) { return std::make_unique<AdamW>(rank); }
+
+}  // namespace ballast

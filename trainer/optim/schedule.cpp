@@ -1,0 +1,52 @@
+#include "trainer/optim/schedule.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+namespace ballast {
+namespace {
+
+double real(int64_t count) { return static_cast<double>(count); }
+int64_t whole_part(double number) { return static_cast<int64_t>(number); }
+
+int64_t warmup_steps(const OptimizerConfig& optimizer, int64_t total) {
+  if (optimizer.warmup_steps) return *optimizer.warmup_steps;
+  const int64_t steps = optimizer.warmup_ratio ? whole_part(*optimizer.warmup_ratio * real(total))
+                                               : std::min<int64_t>(whole_part(0.03 * real(total)), 100);
+  return steps == 1 ? 2 : steps;  // as Axolotl does
+}
+
+}  // namespace
+
+Schedule::Schedule(const Config& config, int64_t steps_per_epoch)
+    : optimizer_(config.optimizer),
+      loop_(config.loop),
+      steps_per_epoch_(steps_per_epoch),
+      total_steps_(loop_.max_steps.value_or(whole_part(std::ceil(loop_.num_epochs * real(steps_per_epoch))))),
+      warmup_steps_(warmup_steps(optimizer_, total_steps_)) {
+  if (loop_.logging == Interval{}) loop_.logging.steps = std::clamp(std::floor(0.005 * real(total_steps_)), 1.0, 10.0);
+}
+
+double Schedule::learning_rate(int64_t step) const {
+  using enum OptimizerConfig::Schedule;
+  const double peak = *optimizer_.learning_rate;
+  const int64_t done = step - 1;
+  if (optimizer_.schedule == constant) return peak;
+  if (done < warmup_steps_) return peak * real(done) / real(warmup_steps_);
+  if (optimizer_.schedule == constant_with_warmup) return peak;
+  const double progress = real(done - warmup_steps_) / real(std::max<int64_t>(1, total_steps_ - warmup_steps_));
+  if (optimizer_.schedule == linear) return peak * (1 - progress);
+  return peak * std::lerp(optimizer_.cosine_min_lr_ratio, 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
+}
+
+bool Schedule::is_due(const Interval& interval, int64_t step) const {
+  if (interval.never) return false;
+  if (step == total_steps_) return true;
+  if (const auto& steps = interval.steps)
+    return step % whole_part(*steps < 1 ? std::ceil(*steps * real(total_steps_)) : *steps) == 0;
+  const int64_t times = interval.per_epoch.value_or(1);
+  return step * times / steps_per_epoch_ > (step - 1) * times / steps_per_epoch_;
+}
+
+}  // namespace ballast

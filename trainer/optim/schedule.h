@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+#include "io/config/config.h"
+
+namespace ballast {
+
+// What happens at each step, as a function of the step alone. Steps count from 1.
+class Schedule {
+ public:
+  Schedule(const Config& config, int64_t steps_per_epoch);
+
+  int64_t total_steps() const { return total_steps_; }
+  double epoch(int64_t step) const { return static_cast<double>(step) / static_cast<double>(steps_per_epoch_); }
+  double learning_rate(int64_t step) const;
+
+  // All three hold at the last step, unless they were turned off; it is saved even then.
+  bool logs(int64_t step) const { return is_due(loop_.logging, step); }
+  bool evaluates(int64_t step) const { return is_due(loop_.evaluation, step); }
+  bool saves(int64_t step) const { return step == total_steps_ || is_due(loop_.saving, step); }
+
+ private:
+  bool is_due(const Interval& interval, int64_t step) const;
+
+  OptimizerConfig optimizer_;
+  LoopConfig loop_;
+  int64_t steps_per_epoch_;
+  int64_t total_steps_;
+  int64_t warmup_steps_;
+};
+
+}  // namespace ballast

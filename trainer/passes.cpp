@@ -1,0 +1,148 @@
+#include "trainer/passes.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "trainer/model/block.h"
+#include "trainer/model/head.h"
+
+namespace ballast {
+namespace {
+
+constexpr int embedding = Parameters::embedding_unit;
+
+}  // namespace
+
+Passes::Passes(RankState& rank)
+    : rank_(rank),
+      parameters_(rank.job.parameters),
+      weights_(rank),
+      gradients_(rank),
+      layers_(rank, weights_, gradients_),
+      inputs_(rank),
+      feed_(rank) {
+  write_rotary_table(rank);
+  rank.device.zero(Stream::compute, rank.memory[rank.buffers.activations.totals]);
+}
+
+void Passes::forward(const Wave& wave, bool keep_inputs, const AfterUnit& after_unit) {
+  const int64_t blocks = std::ssize(parameters_.blocks);
+  weights_.acquire(embedding);
+  weights_.prefetch(Parameters::unit_of_block(0));
+  for (const MicroBatch& batch : wave) layers_.embed(batch);
+  weights_.release(embedding);
+  if (after_unit) after_unit(embedding);
+
+  for (int64_t block = 0; block < blocks; ++block) {
+    const int unit = Parameters::unit_of_block(block);
+    weights_.acquire(unit);
+    weights_.prefetch(block + 1 < blocks ? unit + 1 : parameters_.head_unit);
+    for (const MicroBatch& batch : wave) {
+      if (keep_inputs) inputs_.save(block, batch);
+      Block(rank_, layers_, block, batch).forward();
+    }
+    weights_.release(unit);
+    if (after_unit) after_unit(unit);
+  }
+}
+
+void Passes::head(const Wave& wave, std::optional<float> gradient_scale) {
+  weights_.acquire(parameters_.head_unit);
+  for (const MicroBatch& batch : wave) run_head(rank_, layers_, batch, gradient_scale);
+  weights_.release(parameters_.head_unit);
+}
+
+void Passes::backward(const Wave& wave, WavePosition position, float gradient_scale) {
+  // A tied head's gradient waits in its slot for the embedding's, and the two are reduced as one.
+  const bool tied = parameters_.head_unit == embedding;
+  gradients_.begin(parameters_.head_unit, position);
+  head(wave, gradient_scale);
+  if (!tied) gradients_.reduce(parameters_.head_unit, position);
+
+  for (int64_t block = std::ssize(parameters_.blocks) - 1; block >= 0; --block) {
+    const int unit = Parameters::unit_of_block(block);
+    weights_.acquire(unit);
+    gradients_.begin(unit, position);
+    if (block > 0) weights_.prefetch(unit - 1);
+    for (const MicroBatch& batch : wave) {
+      Block(rank_, layers_, block, batch).backward(inputs_.restore(block, batch));
+      inputs_.release();
+    }
+    weights_.release(unit);
+    gradients_.reduce(unit, position);
+  }
+
+  if (!tied) gradients_.begin(embedding, position);
+  for (const MicroBatch& batch : wave) layers_.embed_backward(batch);
+  gradients_.reduce(embedding, position);
+}
+
+std::vector<PlacedRow> Passes::own_rows(const std::vector<Row>& rows) const {
+  const std::vector<int64_t> counts = divide_rows(std::ssize(rows), rank_.plan.division->batch_shares);
+  const int64_t first = std::accumulate(counts.begin(), counts.begin() + rank_.world.rank(), int64_t{0});
+  std::vector<PlacedRow> own;
+  for (int64_t place = first; place < first + counts[rank_.world.rank()]; ++place) own.push_back({rows[place], place});
+  return own;
+}
+
+void Passes::for_waves(const std::vector<Row>& rows, std::optional<uint64_t> dropout_seed,
+                       const std::function<void(const Wave&, WavePosition)>& work) {
+  const Workload planned = rank_.plan.division->workload(rank_.settings, rank_.world.rank());
+  const int64_t capacity = planned.wave_size * planned.micro_batch_rows;
+  const std::vector<PlacedRow> own = own_rows(rows);
+  std::span<const PlacedRow> left = own;
+  for (int64_t wave = 0; wave < planned.waves; ++wave) {
+    const auto taken = slice(left, 0, std::min(capacity, std::ssize(left)));
+    left = left.subspan(taken.size());
+    work(feed_.send(taken, planned.micro_batch_rows, dropout_seed), {wave == 0, wave + 1 == planned.waves});
+  }
+}
+
+LossTotals Passes::take_totals() {
+  const Bytes on_device = rank_.memory[rank_.buffers.activations.totals];
+  std::array<double, 2> totals{};
+  rank_.memory.read(on_device, std::as_writable_bytes(std::span(totals)));
+  rank_.device.zero(Stream::compute, on_device);
+  return {totals[0], totals[1]};
+}
+
+LossTotals Passes::forward_and_backward(const std::vector<Row>& rows, uint64_t dropout_seed, float gradient_scale) {
+  for_waves(rows, dropout_seed, [&](const Wave& wave, WavePosition position) {
+    forward(wave, true);
+    backward(wave, position, gradient_scale);
+  });
+  return take_totals();
+}
+
+LossTotals Passes::evaluate(const std::vector<Row>& rows) {
+  for_waves(rows, {}, [&](const Wave& wave, WavePosition) {
+    forward(wave, false);
+    head(wave, {});
+  });
+  return take_totals();
+}
+
+std::vector<Passes::Fault> Passes::find_faults(const std::vector<Row>& rows, uint64_t dropout_seed) {
+  const std::vector<PlacedRow> own = own_rows(rows);
+  std::vector<Fault> faults;
+  for (int64_t index = 0; index < rank_.plan.division->most_rows; ++index) {
+    const auto row = index < std::ssize(own) ? slice<const PlacedRow>(own, index, 1) : std::span<const PlacedRow>();
+    const Wave wave = feed_.send(row, 1, dropout_seed);
+    std::optional<int> first_bad;
+    const auto check_totals = [&](int unit) {
+      if (!std::isfinite(take_totals().loss) && !first_bad) first_bad = unit;
+    };
+    forward(wave, false, [&](int unit) {
+      for (const MicroBatch& batch : wave)
+        rank_.device.kernels(Stream::compute)
+            .sum_squares(batch.hidden, rank_.span_of<double>(rank_.buffers.activations.totals));
+      check_totals(unit);
+    });
+    head(wave, {});
+    check_totals(parameters_.head_unit);
+    if (first_bad) faults.push_back({row.front().place, *first_bad});
+  }
+  return faults;
+}
+
+}  // namespace ballast

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+
+#include "trainer/model/block_inputs.h"
+#include "trainer/model/layers.h"
+
+namespace ballast {
+
+// One rank's sums over labelled tokens.
+struct LossTotals {
+  double loss = 0;
+  double correct = 0;
+};
+
+// The schedule of gathers, layers and reductions. All ranks call it with the same rows, each computes its own share of
+// them, and all make the same collective calls, whatever their shares.
+class Passes {
+ public:
+  explicit Passes(RankState& rank);
+
+  // Leaves the gradient of the summed loss, times `gradient_scale`, with the ranks that own it.
+  LossTotals forward_and_backward(const std::vector<Row>& rows, uint64_t dropout_seed, float gradient_scale);
+
+  LossTotals evaluate(const std::vector<Row>& rows);
+
+  // Goes forward slowly, to find the first unit whose output isn't finite in each of this rank's rows.
+  struct Fault {
+    int64_t place;  // of the row in the batch
+    int unit;
+  };
+  std::vector<Fault> find_faults(const std::vector<Row>& rows, uint64_t dropout_seed);
+
+ private:
+  using Wave = std::vector<MicroBatch>;
+  using AfterUnit = std::function<void(int unit)>;
+
+  std::vector<PlacedRow> own_rows(const std::vector<Row>& rows) const;
+  void for_waves(const std::vector<Row>& rows, std::optional<uint64_t> dropout_seed,
+                 const std::function<void(const Wave&, WavePosition)>& work);
+  void forward(const Wave& wave, bool keep_inputs, const AfterUnit& after_unit = {});
+  void head(const Wave& wave, std::optional<float> gradient_scale);
+  void backward(const Wave& wave, WavePosition position, float gradient_scale);
+  LossTotals take_totals();
+
+  RankState& rank_;
+  const Parameters& parameters_;
+  GatheredWeights weights_;
+  Gradients gradients_;
+  Layers layers_;
+  BlockInputs inputs_;
+  TokenFeed feed_;
+};
+
+}  // namespace ballast

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "io/data/batches.h"
+#include "io/metrics.h"
+#include "io/progress.h"
+#include "trainer/inputs.h"
+#include "trainer/optim/schedule.h"
+#include "trainer/saved_state.h"
+
+namespace ballast {
+
+// A launch of `ballast train` on one rank: from checked inputs to final/. Its calls are collective.
+class TrainingRun {
+ public:
+  // Plans, checks that the run in output_dir may be resumed, claims the folder, and allocates.
+  TrainingRun(const World& world, const ConfigSource& source, bool fresh);
+
+  // Loads or resumes, and trains to the end, or until `stop_requested` holds on any rank.
+  ExitStatus train(const std::atomic<bool>& stop_requested);
+
+  // For an error that isn't shared: records it, if this rank can, and asks nothing of the others.
+  void record_failure(const std::string& error) const;
+
+ private:
+  void claim_folder(bool fresh);
+  void announce() const;
+  void start();
+  ExitStatus run_steps(const std::atomic<bool>& stop_requested);
+  void take_step(Progress& progress);
+  void evaluate();
+  void save(bool requested);
+  void summarize(const std::string& status, const std::string& error = {}) const;
+  void try_to_write(const RunSummary& summary) const;
+
+  const World& world_;
+  Inputs inputs_;
+  const Job& job_;
+  Plan plan_;
+  Batches batches_;
+  Schedule schedule_;
+  checkpoint::Manifest manifest_;
+  std::string resolved_yaml_;
+  std::unique_ptr<checkpoint::RunFolder> folder_;  // these two on the first rank
+  std::optional<MetricsFile> metrics_;
+  std::unique_ptr<Device> device_;
+  std::optional<RankState> rank_;
+  std::optional<Learner> learner_;
+  std::optional<SavedState> saved_;
+};
+
+}  // namespace ballast
