@@ -3,10 +3,11 @@
 import subprocess
 
 import numpy as np
-import places
 import pytest
 import torch
 from bitsandbytes import functional as bnb
+
+import places
 
 SHAPES = [(1, 1), (1, 63), (2, 32), (5, 13), (37, 51), (128, 128), (5, 3277), (131, 382), (1536, 576)]
 

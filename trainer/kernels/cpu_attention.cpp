@@ -59,7 +59,8 @@ struct Task {
   int64_t start;  // the sample's first token
   int64_t length;
   int64_t key_head;
-  int64_t group;  // query heads for each key head
+  int64_t first_head;  // of the queries
+  int64_t end_head;
   int64_t head_size;
 
   float scale() const { return 1 / std::sqrt(static_cast<float>(head_size)); }
@@ -74,16 +75,18 @@ struct Task {
   }
 };
 
-void for_tasks(ConstMatrix q, ConstMatrix k, const AttentionSpec& spec,
+// A task has `heads` query heads, which share a key head.
+void for_tasks(ConstMatrix q, ConstMatrix k, const AttentionSpec& spec, int64_t heads,
                const std::function<void(const Task&, Tiles&)>& work) {
   const int64_t samples = std::ssize(spec.sample_edges) - 1;
   // By head first, so that each thread gets long samples and short ones.
-  aten::parallel_for(k.columns / spec.head_size * samples, 1, [&](int64_t begin, int64_t end) {
+  aten::parallel_for(q.columns / spec.head_size / heads * samples, 1, [&](int64_t begin, int64_t end) {
     thread_local Tiles tiles;
     for (int64_t index = begin; index < end; ++index) {
       const int64_t start = spec.sample_edges[index % samples];
       const int64_t length = spec.sample_edges[index % samples + 1] - start;
-      work({start, length, index / samples, q.columns / k.columns, spec.head_size}, tiles);
+      const int64_t head = index / samples * heads;
+      work({start, length, head * k.columns / q.columns, head, head + heads, spec.head_size}, tiles);
     }
   });
 }
@@ -92,10 +95,10 @@ void for_tasks(ConstMatrix q, ConstMatrix k, const AttentionSpec& spec,
 
 void CpuKernels::attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y, Matrix log_sums, Bytes /*workspace*/,
                            const AttentionSpec& spec) {
-  for_tasks(q, k, spec, [&](const Task& task, Tiles& tiles) {
+  for_tasks(q, k, spec, 1, [&](const Task& task, Tiles& tiles) {
     tiles.keys.load(task.keys_of(k));
     tiles.values.load(task.keys_of(v));
-    for (int64_t head = task.key_head * task.group; head < (task.key_head + 1) * task.group; ++head) {
+    for (int64_t head = task.first_head; head < task.end_head; ++head) {
       for (int64_t first = 0; first < task.length; first += block) {
         const int64_t end = std::min(first + block, task.length);
         tiles.queries.load(task.block_of(q, head, first));
@@ -118,12 +121,13 @@ void CpuKernels::attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y
 void CpuKernels::attention_backward(ConstMatrix q, ConstMatrix k, ConstMatrix v, ConstMatrix y, ConstMatrix log_sums,
                                     ConstMatrix dy, Matrix dq, Matrix dk, Matrix dv, Bytes /*workspace*/,
                                     const AttentionSpec& spec) {
-  for_tasks(q, k, spec, [&](const Task& task, Tiles& tiles) {
+  // One task adds up all of a key head's gradient, so the order doesn't depend on the threads.
+  for_tasks(q, k, spec, q.columns / k.columns, [&](const Task& task, Tiles& tiles) {
     tiles.keys.load(task.keys_of(k));
     tiles.values.load(task.keys_of(v));
     tiles.d_keys.zero(task.length, task.head_size);
     tiles.d_values.zero(task.length, task.head_size);
-    for (int64_t head = task.key_head * task.group; head < (task.key_head + 1) * task.group; ++head) {
+    for (int64_t head = task.first_head; head < task.end_head; ++head) {
       for (int64_t first = 0; first < task.length; first += block) {
         const int64_t end = std::min(first + block, task.length);
         tiles.queries.load(task.block_of(q, head, first));

@@ -79,19 +79,29 @@ void narrow_to(const float* from, std::byte* to, int64_t count) {
   each(count, [&](auto at) { at.store(hn::DemoteTo(hn::Rebind<Half, decltype(floats)>(), at.load(from)), halves); });
 }
 
+// Without F16C, Highway doesn't keep infinities, which the loss scale depends on.
+constexpr bool converts_fp16 = HWY_TARGET != HWY_SSE2;
+
 void widen(const std::byte* from, NumberType type, float* to, int64_t count) {
-  if (type == NumberType::bf16) return widen_from<hwy::bfloat16_t>(from, to, count);
-  if (type == NumberType::fp16 && HWY_TARGET != HWY_SSE2) return widen_from<hwy::float16_t>(from, to, count);
-  // Without F16C, Highway doesn't keep infinities, which the loss scale depends on.
   const auto size = static_cast<size_t>(count);
-  convert({from, size * size_of(type)}, type, std::as_writable_bytes(std::span(to, size)), NumberType::fp32);
+  if (type == NumberType::bf16) {
+    widen_from<hwy::bfloat16_t>(from, to, count);
+  } else if (type == NumberType::fp16 && converts_fp16) {
+    widen_from<hwy::float16_t>(from, to, count);
+  } else {
+    convert({from, size * size_of(type)}, type, std::as_writable_bytes(std::span(to, size)), NumberType::fp32);
+  }
 }
 
 void narrow(const float* from, std::byte* to, NumberType type, int64_t count) {
-  if (type == NumberType::bf16) return narrow_to<hwy::bfloat16_t>(from, to, count);
-  if (type == NumberType::fp16 && HWY_TARGET != HWY_SSE2) return narrow_to<hwy::float16_t>(from, to, count);
   const auto size = static_cast<size_t>(count);
-  convert(std::as_bytes(std::span(from, size)), NumberType::fp32, {to, size * size_of(type)}, type);
+  if (type == NumberType::bf16) {
+    narrow_to<hwy::bfloat16_t>(from, to, count);
+  } else if (type == NumberType::fp16 && converts_fp16) {
+    narrow_to<hwy::float16_t>(from, to, count);
+  } else {
+    convert(std::as_bytes(std::span(from, size)), NumberType::fp32, {to, size * size_of(type)}, type);
+  }
 }
 
 float sum(const float* x, int64_t count) {
@@ -153,18 +163,22 @@ void turn(float* a, float* b, const float* cosines, const float* sines, float di
 }
 
 void activate(const float* gate, const float* up, float* y, int64_t count) {
-  if (gate == nullptr) return each(count, [=](auto at) { at.store(at.load(up) * gelu_gate(at.load(up)), y); });
-  each(count, [=](auto at) { at.store(at.load(gate) * sigmoid(at.load(gate)) * at.load(up), y); });
+  if (gate == nullptr) {
+    each(count, [=](auto at) { at.store(at.load(up) * gelu_gate(at.load(up)), y); });
+  } else {
+    each(count, [=](auto at) { at.store(at.load(gate) * sigmoid(at.load(gate)) * at.load(up), y); });
+  }
 }
 
 void activate_backward(float* gate, float* up, const float* dy, int64_t count) {
   if (gate == nullptr) {
-    return each(count, [=](auto at) {
+    each(count, [=](auto at) {
       const Vector x = at.load(up);
       const Vector open = gelu_gate(x);
       const Vector slope = hn::MulAdd(x * x, all(3 * gelu_cubic), all(gelu_linear));
       at.store(at.load(dy) * hn::MulAdd(x * open * (all(1) - open), slope, open), up);
     });
+    return;
   }
   each(count, [=](auto at) {
     const Vector x = at.load(gate);
