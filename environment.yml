@@ -23,6 +23,7 @@ dependencies:
   - nlohmann_json=3.12
   - simdjson=4.6
   - libcurl=8
+  - openssl=3
   - pcre2=10.47
   - libutf8proc=2.11
   - gtest=1.17

@@ -1,0 +1,142 @@
+"""Tiny models and data sets, and `ballast` run on them as a user runs it."""
+
+import json
+import os
+import random
+import subprocess
+from pathlib import Path
+
+import torch
+import transformers
+import yaml
+
+# No size divides evenly between 2, 3 or 4 ranks, or into the kernels' vectors and blocks.
+VOCABULARY = 211
+LLAMA = {
+    "hidden_size": 42,
+    "intermediate_size": 107,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+}
+GPTJ = {"n_embd": 42, "n_head": 3, "n_layer": 3, "n_inner": 107, "rotary_dim": 6}
+LORA = {"adapter": "lora", "lora_r": 5, "lora_alpha": 12, "lora_target_linear": True}
+QLORA = LORA | {"adapter": "qlora"}
+SIMULATED = {"device": "simulated"}
+
+
+def offload(*parts):
+    return {"offload": {part: "cpu" if part in parts else "none" for part in ("parameters", "optimizer", "activations")}}
+
+
+OFFLOAD_ALL = offload("parameters", "optimizer", "activations")
+
+
+def write_model(folder, family="llama", dtype=torch.float32, shard_size="1GB", **changes):
+    """Every weight is random, norms and biases too, so that none can be mistaken for another."""
+    torch.manual_seed(0)
+    shape = (LLAMA if family == "llama" else GPTJ) | {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, **shape | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        is_scale = weight.dim() == 1 and name.endswith("weight")
+        torch.nn.init.normal_(weight, mean=1.0 if is_scale else 0.0, std=min(0.15, weight.shape[-1] ** -0.5))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return Path(folder)
+
+
+def random_sample(seed, length, prompt=0):
+    ids = random.Random(seed).choices(range(VOCABULARY), k=length)
+    return {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
+
+
+def random_samples(count, shortest=5, longest=47):
+    lengths = random.Random(count).choices(range(shortest, longest + 1), k=count)
+    return [random_sample(seed, length, length // 3) for seed, length in enumerate(lengths)]
+
+
+def write_lines(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return Path(path)
+
+
+def command(*words, ranks=1):
+    launcher = ["mpirun", "--oversubscribe", "--bind-to", "none", "-n", str(ranks)] if ranks > 1 else []
+    return [*launcher, "ballast", *map(str, words)]
+
+
+def ballast(*words, ranks=1, status=0, env=None):
+    """A hang fails too. A `status` of None accepts any."""
+    done = subprocess.run(
+        command(*words, ranks=ranks), capture_output=True, text=True, timeout=240, env=os.environ | (env or {})
+    )
+    assert status in (None, done.returncode), f"exit status {done.returncode}\n{done.stderr}"
+    return done
+
+
+class Run:
+    """What a launch left in its folder."""
+
+    def __init__(self, folder, done):
+        self.folder = folder
+        self.final = folder / "final"
+        self.status = done.returncode
+        self.log = done.stderr
+        metrics, summary = folder / "metrics.jsonl", folder / "summary.json"
+        lines = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
+        self.steps = [line for line in lines if "loss" in line]
+        self.evaluations = {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line}
+        self.summary = json.loads(summary.read_text()) if summary.exists() else None
+
+    def column(self, name):
+        return [line[name] for line in self.steps]
+
+    @property
+    def curve(self):
+        return self.column("loss") + self.column("grad_norm") + list(self.evaluations.values())
+
+    @property
+    def error(self):
+        """The one error that was shown."""
+        assert self.log.count("error:") == 1, self.log
+        return self.log.split("error:")[1]
+
+
+class Job:
+    """A config in a folder of its own. Each call may change settings, and gets a new output_dir unless it names one."""
+
+    def __init__(self, folder, model, samples=None, **settings):
+        self.folder = Path(folder)
+        self.samples = samples or random_samples(23)
+        self.launches = 0
+        self.settings = {
+            "base_model": str(model),
+            "datasets": [{"path": str(write_lines(self.folder / "data.jsonl", self.samples))}],
+            "dataset_prepared_path": str(self.folder / "prepared"),
+            "device": "cpu",
+            "bf16": False,
+            "sequence_len": 48,
+            "shuffle": False,
+            "global_batch_size": 5,
+            "max_steps": 10,
+            "learning_rate": 2e-3,
+            "warmup_steps": 2,
+            "weight_decay": 0.1,
+            "logging_steps": 1,
+            "save_strategy": "no",
+        } | settings
+
+    def config(self, output=None, **changes):
+        self.launches += 1
+        self.output = self.folder / (output or f"run-{self.launches}")
+        path = self.folder / f"job-{self.launches}.yaml"
+        path.write_text(yaml.safe_dump(self.settings | {"output_dir": str(self.output)} | changes))
+        return path
+
+    def train(self, ranks=1, status=0, options=(), env=None, **changes):
+        done = ballast("train", self.config(**changes), *options, ranks=ranks, status=status, env=env)
+        return Run(self.output, done)
+
+    def plan(self, ranks=1, status=0, **changes):
+        return json.loads(ballast("plan", self.config(**changes), "--json", "-n", ranks, status=status).stdout)

@@ -1,0 +1,90 @@
+"""The same job, trained by transformers' own Trainer, with peft."""
+
+from dataclasses import dataclass
+
+import peft
+import torch
+import transformers
+
+
+def load(model, adapter=None, trainable=False):
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return peft.PeftModel.from_pretrained(loaded, adapter, is_trainable=trainable) if adapter else loaded
+
+
+def write_adapter(folder, model, **settings):
+    """Both matrices are random: with B at zero, A would have no gradient at first."""
+    torch.manual_seed(1)
+    config = {"r": 5, "lora_alpha": 12, "target_modules": "all-linear", "init_lora_weights": False} | settings
+    adapted = peft.get_peft_model(load(model), peft.LoraConfig(task_type="CAUSAL_LM", **config))
+    with torch.no_grad():
+        for name, weight in adapted.named_parameters():
+            if "lora_B" in name:
+                weight *= 0.1
+    adapted.save_pretrained(folder)
+    return folder
+
+
+def padded(samples):
+    longest = max(len(sample["input_ids"]) for sample in samples)
+
+    def column(values, filler):
+        return torch.tensor([row + [filler] * (longest - len(row)) for row in values])
+
+    return {
+        "input_ids": column((sample["input_ids"] for sample in samples), 0),
+        "labels": column((sample["labels"] for sample in samples), -100),
+        "attention_mask": column(([1] * len(sample["input_ids"]) for sample in samples), 0),
+    }
+
+
+@torch.no_grad()
+def logits(model, samples):
+    return torch.cat([model.eval()(torch.tensor([sample["input_ids"]])).logits[0] for sample in samples])
+
+
+@torch.no_grad()
+def loss(model, samples):
+    return model.eval()(**padded(samples)).loss.item()
+
+
+def relative_error(ours, theirs):
+    return ((ours - theirs).abs().max() / theirs.abs().max()).item()
+
+
+@dataclass
+class Trained:
+    model: torch.nn.Module
+    steps: list
+
+    def column(self, name):
+        return [line[name] for line in self.steps]
+
+
+def train(job, model=None, **changes):
+    settings = job.settings | changes
+    transformers.logging.disable_progress_bar()
+    arguments = transformers.TrainingArguments(
+        output_dir=job.folder / "oracle",
+        use_cpu=True,
+        save_strategy="no",
+        disable_tqdm=True,
+        train_sampling_strategy="sequential",
+        remove_unused_columns=False,
+        per_device_train_batch_size=settings["global_batch_size"],
+        optim=settings.get("optimizer", "adamw_torch"),
+        lr_scheduler_type=settings.get("lr_scheduler", "cosine"),
+        **{
+            key: settings[key]
+            for key in (
+                *("max_steps", "learning_rate", "warmup_steps", "weight_decay", "logging_steps"),
+                *("max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon"),
+            )
+            if key in settings
+        },
+    )
+    model = model or load(settings["base_model"], settings.get("lora_model_dir"), trainable=True)
+    trainer = transformers.Trainer(model, arguments, train_dataset=job.samples, data_collator=padded)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    return Trained(model, [line for line in trainer.state.log_history if "loss" in line])
