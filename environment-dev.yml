@@ -11,6 +11,7 @@ dependencies:
   - h5py=3.16
   - jinja2=3.1
   - pytest=9.1
+  - pytest-xdist=3
   - clang-tools=22.1.0
   - clang-22=22.1.0  # clang-tidy finds stddef.h here
   - ruff=0.16
