@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "checkpoint/consolidate.h"
 #include "checkpoint/inspect.h"
 #include "io/data/export.h"
@@ -37,13 +39,23 @@ ExitStatus plan(const Arguments& arguments) {
   return ExitStatus::done;
 }
 
+void refuse_to_replace_input(const Config& config, const fs::path& output) {
+  std::vector<fs::path> inputs{config.file};
+  for (const DatasetConfig& dataset : config.data.datasets) inputs.push_back(dataset.path);
+  std::error_code absent;
+  if (std::ranges::any_of(inputs, [&](const fs::path& input) { return fs::equivalent(input, output, absent); }))
+    throw InputError("--export {}: the job reads that file. Name another.", text_of(output));
+}
+
 ExitStatus prepare(const Arguments& arguments) {
   const std::optional<int> shown = arguments.count("show");
   Config config = load_config(arguments.config_source(), ConfigUse::prepare);
+  const std::optional<std::string> exported = arguments.text("export");
+  if (exported) refuse_to_replace_input(config, *exported);
   const ModelSources sources = fetch_model(config, hub::Parts::weights);
   const PreparedData data = prepare_data(config, sources.model, describe_model(config, sources).vocab_size);
   log::info("{}", data.report);
-  if (const auto path = arguments.text("export")) export_samples(data.train, *path);
+  if (exported) export_samples(data.train, *exported);
   if (shown) fmt::print("{}", show_samples(data, config, sources.model, *shown, isatty(STDOUT_FILENO) != 0));
   return ExitStatus::done;
 }

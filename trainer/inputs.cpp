@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "checkpoint/run_folder.h"
+#include "io/log.h"
 #include "trainer/plan/advice.h"
 #include "trainer/plan/machine.h"
 #include "trainer/run_identity.h"
@@ -59,7 +60,10 @@ Inputs open_inputs(const World& world, const ConfigSource& source, bool fresh) {
     checkpoint::check_run_folder(config.output_dir, fresh);
     if (!fresh) resumed_batch = resumed_global_batch(config);
     Config early = config;
-    if (resumed_batch > 0) early.loop.global_batch_size = resumed_batch;
+    if (resumed_batch > 0) {
+      early.loop.global_batch_size = resumed_batch;
+      log::info("The run in {} keeps its global batch of {} rows", text_of(config.output_dir), resumed_batch);
+    }
     const Architecture model = describe_model(early, fetch_model(config, hub::Parts::config));
     if (const Job job(early, model, hardware_at_hand(config, hosts)); !can_fit(job))
       refuse_to_start(job, make_plan(job));

@@ -59,7 +59,7 @@ def test_options_and_a_missing_config(job):
 def test_a_broken_record(job, record):
     with (job.folder / "data.jsonl").open("a") as data:
         data.write(record + "\n")
-    assert "data.jsonl:24" in refusal(job)
+    assert "data.jsonl, line 24" in refusal(job)
 
 
 def test_a_truncated_safetensors_file(job, model):

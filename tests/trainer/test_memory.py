@@ -48,7 +48,7 @@ def full_rows(count, length):
 @pytest.mark.parametrize(("shape", "method", "precision", "offloaded", "ranks"), list(combinations()))
 def test_load_train_evaluate_save_and_resume_within_the_plan(tmp_path, models, shape, method, precision, offloaded, ranks):
     """Also pitfall 23: the device has no byte more for saving or evaluating than the plan of a step gives it."""
-    job = Job(tmp_path, models[shape], full_rows(9, 64), sequence_len=64, global_batch_size=2 * ranks, val_set_size=3)
+    job = Job(tmp_path, models[shape], full_rows(15, 64), sequence_len=64, global_batch_size=2 * ranks, val_set_size=3)
     job.settings |= SIMULATED | METHODS[method] | PRECISIONS[precision] | offload(*offloaded)
     planned = [rank["device_bytes"] for rank in job.plan(ranks)["ranks"]]
     for steps in (1, 2):
@@ -63,6 +63,7 @@ def test_load_train_evaluate_save_and_resume_within_the_plan(tmp_path, models, s
 @pytest.fixture(scope="module")
 def large_model(tmp_path_factory):
     shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "vocab_size": 16000}
+    shape |= {"num_attention_heads": 8, "head_dim": 128}
     return write_model(tmp_path_factory.mktemp("large"), dtype=torch.bfloat16, **shape)
 
 

@@ -34,9 +34,25 @@ std::vector<std::string> gather_texts(const World& world, const std::string& own
   return texts;
 }
 
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+// Open MPI spends a second probing for fabrics, which ranks on one host don't use. The user's own choice stands.
+void skip_fabrics_on_one_host() {
+  const bool by_mpirun = !variable("OMPI_COMM_WORLD_SIZE").empty();
+  const bool one_host = by_mpirun ? variable("OMPI_COMM_WORLD_SIZE") == variable("OMPI_COMM_WORLD_LOCAL_SIZE")
+                                  : variable("PMIX_RANK").empty() && variable("PMI_RANK").empty();
+  if (!one_host || !variable("OMPI_MCA_pml").empty() || !variable("OMPI_MCA_btl").empty()) return;
+  setenv("OMPI_MCA_pml", "ob1", 0);
+  setenv("OMPI_MCA_btl", "^ofi,openib,uct,usnic", 0);
+}
+
 }  // namespace
 
 World::World() {
+  skip_fabrics_on_one_host();
   int granted = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);

@@ -1,6 +1,7 @@
 #include "trainer/plan/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <optional>
 
@@ -9,13 +10,15 @@
 namespace ballast {
 namespace {
 
-// The estimate is rough, so among plans this close to the fastest, the one that takes the least memory wins.
-constexpr double speed_tolerance = 1.03;
+// The estimate is rough, so halving the memory is worth 3% more time. A plan's cost doesn't depend on its rivals, so
+// the same one is chosen again when the memory is capped at what it needs.
+constexpr double memory_exponent = 0.043;
 
 struct Candidate {
   Settings settings;
   std::shared_ptr<const Division> division;
-  double seconds = 0;  // with as few blocks recomputed as the config allows
+  double least_weight = 0;  // of its memory, with the settings at their leanest
+  double least_cost = 0;    // that, times the seconds with as few blocks recomputed as the config allows
 };
 
 template <typename T>
@@ -30,12 +33,12 @@ std::vector<int64_t> halvings(int64_t most) {
   return sizes;
 }
 
-int64_t total_bytes(const Plan& plan) {
+double memory_weight(const Plan& plan) {
   int64_t total = 0;
   for (size_t kind = 0; kind < plan.buffers.size(); ++kind)
     for (const Place place : all_places)
       total += plan.division->kinds[kind].count * plan.buffers[kind].list.total_bytes(place);
-  return total;
+  return std::pow(static_cast<double>(total), memory_exponent);
 }
 
 class Search {
@@ -44,17 +47,16 @@ class Search {
 
   Plan run() {
     for (const Settings& placement : placements()) consider(placement);
-    std::ranges::stable_sort(candidates_, {}, &Candidate::seconds);
-    std::vector<Plan> fitting;
+    std::ranges::stable_sort(candidates_, {}, &Candidate::least_cost);
+    std::optional<Plan> best;
     for (const Candidate& candidate : candidates_) {
-      if (candidate.seconds > slowest_wanted_) break;
+      if (candidate.least_cost >= best_cost_) break;
       std::optional<Plan> plan = with_least_recomputation(candidate);
-      if (!plan) continue;
-      slowest_wanted_ = std::min(slowest_wanted_, plan->step_seconds * speed_tolerance);
-      fitting.push_back(std::move(*plan));
-      std::erase_if(fitting, [&](const Plan& other) { return other.step_seconds > slowest_wanted_; });
+      if (!plan || plan->step_seconds * memory_weight(*plan) >= best_cost_) continue;
+      best_cost_ = plan->step_seconds * memory_weight(*plan);
+      best = std::move(plan);
     }
-    return fitting.empty() ? *nearest_ : *std::ranges::min_element(fitting, {}, total_bytes);
+    return best ? *best : *nearest_;
   }
 
   bool can_fit() const {
@@ -139,6 +141,7 @@ class Search {
     Plan leanest = plan_of(lean, division);
     const auto shortfall = [](const Plan& plan) { return plan.device_shortfall + plan.host_shortfall; };
     const bool fits = leanest.fits();
+    const double weight = memory_weight(leanest);
     if (!nearest_ || shortfall(leanest) < shortfall(*nearest_)) nearest_ = std::move(leanest);
     if (!fits) return;
 
@@ -152,7 +155,7 @@ class Search {
           settings.wave_size = wave;
           for (const int64_t tile : tiles(rows)) {
             settings.mlp_tile_tokens = tile;
-            candidates_.push_back({settings, division, seconds_of(settings, *division)});
+            candidates_.push_back({settings, division, weight, weight * seconds_of(settings, *division)});
           }
         }
       }
@@ -168,7 +171,7 @@ class Search {
     if (!best.fits()) return {};
     while (low < high) {
       settings.recomputed_blocks = low;
-      if (seconds_of(settings, *candidate.division) > slowest_wanted_) return {};
+      if (candidate.least_weight * seconds_of(settings, *candidate.division) >= best_cost_) return {};
       settings.recomputed_blocks = (low + high) / 2;
       if (Plan plan = plan_of(settings, candidate.division); plan.fits()) {
         high = settings.recomputed_blocks;
@@ -199,7 +202,7 @@ class Search {
   StepModel step_model_;
   std::vector<Candidate> candidates_;
   std::optional<Plan> nearest_;
-  double slowest_wanted_ = std::numeric_limits<double>::infinity();
+  double best_cost_ = std::numeric_limits<double>::infinity();
 };
 
 }  // namespace
