@@ -7,24 +7,16 @@ import pytest
 import torch
 from bitsandbytes import functional as bnb
 
+import nf4
 import places
 
 SHAPES = [(1, 1), (1, 63), (2, 32), (5, 13), (37, 51), (128, 128), (5, 3277), (131, 382), (1536, 576)]
 
 
 @pytest.fixture
-def default_path(monkeypatch):
-    """Makes bitsandbytes quantise to 8 bits with its default kernel, which has the levels that its CUDA kernel has.
-
-    Its CPU kernel overwrites the first level with -1, in the caller's own table.
-    """
-    kernel = torch.library.get_kernel(torch.ops.bitsandbytes.quantize_blockwise.default, "XLA")  # which has no other
-
-    def quantize(values, *others):
-        return kernel.call_boxed(torch.DispatchKeySet(torch.DispatchKey.CPU), values, *others)
-
-    monkeypatch.setattr(torch.ops.bitsandbytes.quantize_blockwise, "default", quantize)
-    monkeypatch.setattr(bnb, "name2qmap", {})
+def default_path():
+    with nf4.default_kernel():
+        yield
 
 
 def round_trips(folder, format_name, tensors):
@@ -58,32 +50,18 @@ def test_the_dynamic_levels_are_those_of_bitsandbytes(tmp_path):
     assert_same_bits(found, torch.cat([bnb.create_dynamic_map(signed=True), bnb.create_dynamic_map(signed=False)]))
 
 
-def nf4_of_bitsandbytes(tensor, monkeypatch):
-    """The fp32 values, and the code of each value's magnitude."""
-    count = tensor.numel()
-    even = torch.nn.functional.pad(tensor.flatten(), (0, count % 2))  # without CUDA, it can't pack an odd count
-    own_offset = bnb.quantize_4bit(even, blocksize=64, quant_type="nf4")[1].absmax.mean()
-    # Its own offset is summed in fp32, so the last bits depend on the order, and so on the hardware.
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.Tensor, "mean", lambda values: (values.double().sum() / values.numel()).float())
-        codes, state = bnb.quantize_4bit(even, blocksize=64, compress_statistics=True, quant_type="nf4")
-    torch.testing.assert_close(state.offset, own_offset, rtol=5e-7, atol=0)
-    state.dtype = torch.float32
-    return bnb.dequantize_4bit(codes, state).flatten()[:count], state.absmax.repeat_interleave(64)[:count]
-
-
 @pytest.mark.usefixtures("default_path")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_nf4_gives_the_bits_that_bitsandbytes_gives(tmp_path, monkeypatch, dtype):
+def test_nf4_gives_the_bits_that_bitsandbytes_gives(tmp_path, dtype):
     tensors = weights(dtype)
     for tensor, found in zip(tensors, round_trips(tmp_path, "nf4", tensors), strict=True):
-        assert_same_bits(found, nf4_of_bitsandbytes(tensor, monkeypatch)[0])
+        assert_same_bits(found, nf4.round_trip(tensor)[0])
 
 
-def test_nf4_differs_from_the_cpu_kernel_only_around_the_level_that_it_overwrites(tmp_path, monkeypatch):
+def test_nf4_differs_from_the_cpu_kernel_only_around_the_level_that_it_overwrites(tmp_path):
     tensors = weights()
     for tensor, found in zip(tensors, round_trips(tmp_path, "nf4", tensors), strict=True):
-        expected, magnitude_codes = nf4_of_bitsandbytes(tensor, monkeypatch)
+        expected, magnitude_codes = nf4.round_trip(tensor)
         assert_same_bits(found[magnitude_codes > 1], expected[magnitude_codes > 1])
 
 

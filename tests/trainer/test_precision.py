@@ -2,7 +2,7 @@
 
 import math
 
-import bitsandbytes.functional as bnb
+import nf4
 import oracle
 import pytest
 import torch
@@ -91,11 +91,10 @@ def test_qlora_trains_as_peft_does_on_the_weights_that_bitsandbytes_gives(tmp_pa
     adapter = oracle.write_adapter(tmp_path / "adapter", base)
     job = Job(tmp_path, base, lora_model_dir=str(adapter), **QLORA)
     model = oracle.load(base, adapter, trainable=True)
-    with torch.no_grad():
+    with torch.no_grad(), nf4.default_kernel():
         for name, weight in model.named_parameters():
             if "base_layer" in name:
-                packed, state = bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
-                weight.copy_(bnb.dequantize_4bit(packed, state))
+                weight.copy_(nf4.round_trip(weight)[0].view_as(weight))
     expected, run = oracle.train(job, model), job.train(3, sharding="full")
     assert run.curve == pytest.approx(expected.column("loss") + expected.column("grad_norm"), rel=1e-4)
     assert job.train(adapter="lora").curve != pytest.approx(run.curve, rel=1e-3)

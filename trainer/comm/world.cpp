@@ -46,7 +46,7 @@ void skip_fabrics_on_one_host() {
                                   : variable("PMIX_RANK").empty() && variable("PMI_RANK").empty();
   if (!one_host || !variable("OMPI_MCA_pml").empty() || !variable("OMPI_MCA_btl").empty()) return;
   setenv("OMPI_MCA_pml", "ob1", 0);
-  setenv("OMPI_MCA_btl", "^ofi,openib,uct,usnic", 0);
+  setenv("OMPI_MCA_btl", "^ofi,openib,tcp,uct,usnic", 0);
 }
 
 }  // namespace

@@ -82,11 +82,12 @@ void add_shorter_rows(const Job& job, std::vector<std::string>& found) {
 void add_hardware(const Job& job, std::vector<std::string>& found) {
   // Units of 1 GiB for real jobs, and of 1 MiB for small ones.
   const auto more = [&](std::string_view what, int64_t now, const std::function<void(Hardware&, int64_t)>& grow) {
-    const int64_t unit = int64_t{1} << (now >= (int64_t{4} << 30) ? 30 : 20);
+    const bool large = now >= (int64_t{4} << 30);
+    const int64_t unit = int64_t{1} << (large ? 30 : 20);
     const auto units = least_enough(1 << 14, [&](int64_t count) {
       return fits_with(job, [&](Config&, Hardware& hardware) { grow(hardware, count * unit); });
     });
-    if (units) found.push_back(fmt::format("{} {}", format_bytes(*units * unit), what));
+    if (units) found.push_back(fmt::format("{} {} {}", *units, large ? "GiB" : "MiB", what));
   };
   more("of host memory on each node", job.hardware.node_memory[0], [](Hardware& hardware, int64_t bytes) {
     for (int64_t& memory : hardware.node_memory) memory = std::max(memory, bytes);

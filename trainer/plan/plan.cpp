@@ -139,7 +139,6 @@ class Search {
   void consider(const Settings& lean) {
     const std::shared_ptr<const Division> division = divide(lean);
     Plan leanest = plan_of(lean, division);
-    const auto shortfall = [](const Plan& plan) { return plan.device_shortfall + plan.host_shortfall; };
     const bool fits = leanest.fits();
     const double weight = memory_weight(leanest);
     if (!nearest_ || shortfall(leanest) < shortfall(*nearest_)) nearest_ = std::move(leanest);
@@ -160,6 +159,13 @@ class Search {
         }
       }
     }
+  }
+
+  // As shares of what there is, since a device is so much smaller than its host.
+  double shortfall(const Plan& plan) const {
+    const auto share = [](int64_t bytes, int64_t of) { return static_cast<double>(bytes) / static_cast<double>(of); };
+    return share(plan.device_shortfall, job_.hardware.ranks[0].device_capacity) +
+           share(plan.host_shortfall, job_.hardware.node_memory[0]);
   }
 
   std::optional<Plan> with_least_recomputation(const Candidate& candidate) const {

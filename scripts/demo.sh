@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# usage: demo.sh [OPTION...]. Called by `./run demo`, which puts ballast and mpirun on PATH.
+set -euo pipefail
+
+config=configs/demo/lora.yaml
+show() {
+  printf '\n$ %s\n' "$*" >&2
+  "$@"
+}
+
+show ballast prepare "$config" --show 1 "$@"
+show ballast plan "$config" -n 2 "$@"
+show mpirun -n 2 --oversubscribe --bind-to none ballast train "$config" --fresh "$@"

@@ -1,0 +1,99 @@
+"""`ballast plan`, on the recipes under configs/."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from jobs import ballast
+from places import ROOT
+
+RECIPES = ROOT / "configs/recipes"
+REFUSED = RECIPES / "refuse-llama2-70b-full-1x16gb.yaml"
+RECORD = Path(__file__).with_name("planned_bytes.json")
+LEANEST = {"gradient_checkpointing": "true", "keep_gathered": "false", "wave_size": 1, "mlp_tile_tokens": 512}
+
+
+def plan(recipe, *options, status=0, **settings):
+    overrides = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+    return json.loads(ballast("plan", recipe, "--json", *overrides, *options, status=status).stdout)
+
+
+def peaks(planned):
+    return {
+        "device": max(rank["device_bytes"] for rank in planned["ranks"]),
+        "host": max(node["host_bytes"] for node in planned["nodes"]),
+    }
+
+
+@pytest.mark.parametrize("recipe", sorted(set(RECIPES.glob("*.yaml")) - {REFUSED}), ids=lambda path: path.stem)
+def test_pitfall_25_a_recipe_fits_and_has_not_grown(recipe):
+    """After a deliberate change, BALLAST_UPDATE_PLANS=1 records the new bytes."""
+    chosen = plan(recipe)
+    assert chosen["fits"]
+    for rank in chosen["ranks"]:
+        on_device = sum(buffer["bytes"] for buffer in rank["buffers"] if buffer["place"] == "device")
+        assert on_device == rank["device_bytes"] <= rank["device_capacity_bytes"]
+    assert all(node["host_bytes"] <= node["host_capacity_bytes"] for node in chosen["nodes"])
+    for share in ("state_share", "batch_share"):
+        assert sum(rank[share] for rank in chosen["ranks"]) == pytest.approx(1)
+
+    # The search would hide a buffer's growth by recomputing more, so the bytes are also held at fixed settings.
+    fixed = LEANEST | {key: json.dumps(chosen["settings"][key]) for key in ("offload", "sharding", "micro_batch_size")}
+    found = {"chosen": peaks(chosen), "leanest": peaks(plan(recipe, **fixed))}
+    recorded = json.loads(RECORD.read_text())
+    if os.environ.get("BALLAST_UPDATE_PLANS"):
+        recorded[recipe.stem] = found
+        RECORD.write_text(json.dumps(recorded, indent=2) + "\n")
+    for settings, places in found.items():
+        for place, size in places.items():
+            assert size <= 1.01 * recorded[recipe.stem][settings][place], (settings, place)
+
+
+def test_a_job_that_cannot_fit_is_told_by_how_much_and_each_remedy_works():
+    refused = plan(REFUSED, status=3)
+    assert not refused["fits"] and refused["host_shortfall_bytes"] > 1 << 40
+    message = ballast("plan", REFUSED, status=3).stderr
+    assert re.search(r"node 0 needs 1\.\d+ TiB of host memory and has 64.00 GiB: 1\.\d+ TiB short", message)
+    adapter, host, device, nodes = refused["remedies"]
+    assert all(remedy in message for remedy in refused["remedies"])
+
+    assert adapter == "adapter: qlora, with lora_r: 16 and lora_target_linear: true"
+    plan(REFUSED, adapter="qlora", lora_r=16, lora_alpha=32, lora_target_linear="true")
+    plan(REFUSED, **{"cluster.nodes.0.host_memory": host.removesuffix(" of host memory on each node")})
+    plan(REFUSED, device_memory=device.removesuffix(" of memory on each device"))
+    extra = int(nodes.split()[0])
+    plan(REFUSED, **{"cluster.nodes.0.count": 1 + extra})
+    plan(REFUSED, status=3, **{"cluster.nodes.0.count": extra})
+
+
+def test_a_fixed_setting_is_changed_only_under_retune():
+    recipe = RECIPES / "llama2-70b-lora-4xa100.yaml"
+    refused = plan(recipe, status=3, device_memory="20GiB")
+    assert refused["settings"]["offload"]["parameters"] == "none"
+    assert any(remedy.startswith("offload.parameters: auto") for remedy in refused["remedies"])
+    retuned = plan(recipe, "--retune", device_memory="20GiB")["settings"]
+    assert (retuned["offload"]["parameters"], retuned["global_batch_size"]) == ("cpu", 4)
+    assert "--retune would make it" in ballast("plan", recipe).stdout
+
+
+def test_faster_gpus_get_more_rows_and_larger_ones_more_state():
+    ranks = plan(RECIPES / "llama2-70b-lora-mixed.yaml", **{"offload.parameters": "none", "sharding": "full"})["ranks"]
+    v100, a100, h100 = ranks[0], ranks[4], ranks[8]
+    assert [rank["compute_type"] for rank in (v100, a100, h100)] == ["fp16", "bf16", "bf16"]
+    assert v100["rows"] < a100["rows"] < h100["rows"] and sum(rank["rows"] for rank in ranks) == 128
+    assert v100["state_share"] < a100["state_share"] < h100["state_share"]
+
+
+def test_the_planned_disk_space_is_what_a_checkpoint_takes(job):
+    planned = job.plan(2)["disk"]
+    shards = list((job.train(2).folder / "checkpoint-10").glob("*.h5"))
+    assert sum(shard.stat().st_size for shard in shards) == pytest.approx(planned["checkpoint_bytes"], rel=0.15)
+
+
+def test_the_command_links_nothing_that_is_slow_to_load():
+    program = Path(shutil.which("ballast")).read_bytes()
+    assert b"libyaml-cpp" in program and not re.search(rb"lib(torch|c10|mpi|cuda)\w*\.so", program)
