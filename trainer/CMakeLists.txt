@@ -1,6 +1,6 @@
 # The plan links none of LibTorch, MPI or CUDA, so that `ballast` can use it on a login node.
 ballast_library(plan plan)
-target_link_libraries(ballast_plan PUBLIC ballast_io)
+target_link_libraries(ballast_plan PUBLIC ballast_checkpoint)
 
 find_package(hwy REQUIRED)
 find_package(MPI REQUIRED COMPONENTS C)

@@ -131,7 +131,10 @@ void TrainingRun::take_step(Progress& progress) {
 
   const std::string detail =
       fmt::format("loss {:.4f}, {:.0f} tokens/s", result.loss, static_cast<double>(result.tokens) / seconds);
-  if (!schedule_.logs(step)) return progress.update(step, detail);
+  if (!schedule_.logs(step)) {
+    progress.update(step, detail);
+    return;
+  }
   progress.report(step, detail);
   metrics_->add_step({step, schedule_.epoch(step), result.loss, result.token_accuracy, result.gradient_norm, rate,
                       result.tokens, seconds, world_.size(),

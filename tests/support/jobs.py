@@ -27,7 +27,9 @@ SIMULATED = {"device": "simulated"}
 
 
 def offload(*parts):
-    return {"offload": {part: "cpu" if part in parts else "none" for part in ("parameters", "optimizer", "activations")}}
+    return {
+        "offload": {part: "cpu" if part in parts else "none" for part in ("parameters", "optimizer", "activations")}
+    }
 
 
 OFFLOAD_ALL = offload("parameters", "optimizer", "activations")

@@ -3,10 +3,11 @@
 import json
 import shutil
 
-import oracle
 import pytest
-from jobs import LORA, Run, ballast, write_model
 from safetensors.torch import load_file, save_file
+
+import oracle
+from jobs import LORA, Run, ballast, write_model
 
 
 @pytest.fixture

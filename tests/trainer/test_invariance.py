@@ -3,6 +3,7 @@
 import re
 
 import pytest
+
 from jobs import LORA, OFFLOAD_ALL, QLORA, SIMULATED, Job, offload, random_samples, write_model
 from places import ROOT
 

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 import torch
+
 from jobs import LORA, OFFLOAD_ALL, QLORA, SIMULATED, Job, command, offload, random_sample, write_model
 
 WIDE = {"hidden_size": 256, "intermediate_size": 700, "num_attention_heads": 8, "head_dim": 32, "vocab_size": 1500}
@@ -46,7 +47,9 @@ def full_rows(count, length):
 
 
 @pytest.mark.parametrize(("shape", "method", "precision", "offloaded", "ranks"), list(combinations()))
-def test_load_train_evaluate_save_and_resume_within_the_plan(tmp_path, models, shape, method, precision, offloaded, ranks):
+def test_load_train_evaluate_save_and_resume_within_the_plan(
+    tmp_path, models, shape, method, precision, offloaded, ranks
+):
     """Also pitfall 23: the device has no byte more for saving or evaluating than the plan of a step gives it."""
     job = Job(tmp_path, models[shape], full_rows(15, 64), sequence_len=64, global_batch_size=2 * ranks, val_set_size=3)
     job.settings |= SIMULATED | METHODS[method] | PRECISIONS[precision] | offload(*offloaded)
@@ -77,7 +80,7 @@ def test_a_large_jobs_resident_memory_is_within_a_tenth_of_its_plan(tmp_path, la
 def test_pitfall_22_each_rank_reads_only_its_own_range(tmp_path, large_model):
     job = Job(tmp_path, large_model, full_rows(1, 16), max_steps=1, sharding="full", **LORA)
     # A shell's count of the bytes read includes those of the children that it has waited for.
-    count = f'ballast train {job.config()} && grep rchar /proc/$$/io > {tmp_path}/read-$OMPI_COMM_WORLD_RANK'
+    count = f"ballast train {job.config()} && grep rchar /proc/$$/io > {tmp_path}/read-$OMPI_COMM_WORLD_RANK"
     subprocess.run([*command(ranks=4)[:-1], "sh", "-c", count], check=True, timeout=240)
     size = (large_model / "model.safetensors").stat().st_size
     shares = [int((tmp_path / f"read-{rank}").read_text().split()[1]) / size for rank in range(4)]

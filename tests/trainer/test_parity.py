@@ -2,9 +2,10 @@
 
 import json
 
-import oracle
 import pytest
 import torch
+
+import oracle
 from jobs import LORA, Job, ballast, random_sample, random_samples, write_model
 
 

@@ -2,12 +2,13 @@
 
 import math
 
-import nf4
-import oracle
 import pytest
 import torch
-from jobs import LORA, QLORA, SIMULATED, Job, ballast, random_sample, write_model
 from safetensors.torch import load_file, save_file
+
+import nf4
+import oracle
+from jobs import LORA, QLORA, SIMULATED, Job, ballast, random_sample, write_model
 
 V100 = SIMULATED | {"simulated_gpu": "v100-16gb", "bf16": "auto"}
 

@@ -6,10 +6,11 @@ import signal
 import subprocess
 import time
 
-import oracle
 import pytest
-from jobs import LORA, OFFLOAD_ALL, QLORA, SIMULATED, Job, Run, ballast, command, random_samples, write_lines
 from safetensors.torch import load_file
+
+import oracle
+from jobs import LORA, OFFLOAD_ALL, QLORA, SIMULATED, Job, Run, ballast, command, random_samples, write_lines
 
 
 def rewind(folder, step):

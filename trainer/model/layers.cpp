@@ -43,7 +43,7 @@ void Layers::for_expanded(TensorId id, const Work& work) {
   const Format format = parameters_.segments[id.segment].format;
   const Tensor& tensor = parameters_[id];
   const Buffer& buffer = rank_.buffers.activations.expanded_weights;
-  if (format.is(rank_.compute_type)) {
+  if (!rank_.job.expands(format, rank_.world.rank())) {
     work(0, weights_.matrix(id));
   } else if (format.quantization != Quantization::none) {
     const Matrix expanded = rank_.matrix(buffer, tensor.rows(), tensor.columns());

@@ -1,5 +1,7 @@
 #include "trainer/optim/optimizer.h"
 
+#include <ranges>
+
 namespace ballast {
 
 void read_result(RankState& rank, const Buffer& buffer, Bytes into) {
@@ -25,11 +27,11 @@ std::vector<double> Optimizer::gradient_squares() {
   const Buffer& totals = rank_.buffers.state.squares;
   rank_.device.zero(stream, rank_.memory[totals]);
   // In the order in which the gradients arrive.
-  for (auto piece = pieces_.rbegin(); piece != pieces_.rend(); ++piece) {
-    rank_.device.wait(stream, piece->shard.reduced);
+  for (const Piece& piece : std::views::reverse(pieces_)) {
+    rank_.device.wait(stream, piece.shard.reduced);
     if (rank_.is_primary())
-      rank_.device.kernels(stream).sum_squares({std::as_bytes(piece->gradient), NumberType::fp32},
-                                               slice(rank_.span_of<double>(totals), piece->number, 1));
+      rank_.device.kernels(stream).sum_squares({std::as_bytes(piece.gradient), NumberType::fp32},
+                                               slice(rank_.span_of<double>(totals), piece.number, 1));
   }
   std::vector<double> of_tensors(pieces_.size());
   read_result(rank_, totals, std::as_writable_bytes(std::span(of_tensors)));

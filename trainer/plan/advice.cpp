@@ -79,7 +79,7 @@ void add_shorter_rows(const Job& job, std::vector<std::string>& found) {
   if (cut) found.push_back(fmt::format("sequence_len: {}", (steps - *cut) * step));
 }
 
-void add_hardware(const Job& job, std::vector<std::string>& found) {
+void add_memory(const Job& job, std::vector<std::string>& found) {
   // Units of 1 GiB for real jobs, and of 1 MiB for small ones.
   const auto more = [&](std::string_view what, int64_t now, const std::function<void(Hardware&, int64_t)>& grow) {
     const bool large = now >= (int64_t{4} << 30);
@@ -97,7 +97,9 @@ void add_hardware(const Job& job, std::vector<std::string>& found) {
   more("of memory on each device", job.hardware.ranks[0].device_capacity, [](Hardware& hardware, int64_t bytes) {
     for (RankHardware& rank : hardware.ranks) rank.device_capacity = std::max(rank.device_capacity, bytes);
   });
+}
 
+void add_nodes(const Job& job, std::vector<std::string>& found) {
   const auto extra = least_enough(64, [&](int64_t nodes) {
     return fits_with(job, [&](Config& config, Hardware& hardware) {
       config.tuning.batch_shares = config.tuning.state_shares = {};
@@ -120,7 +122,8 @@ std::vector<std::string> remedies(const Job& job) {
   std::vector<std::string> found;
   add_settings(job, found);
   add_shorter_rows(job, found);
-  add_hardware(job, found);
+  add_memory(job, found);
+  add_nodes(job, found);
   return found;
 }
 

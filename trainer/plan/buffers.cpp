@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/shard_writer.h"
 #include "io/model/quantized.h"
 
 namespace ballast {
@@ -116,18 +117,19 @@ int64_t gpu_attention_bytes(const Architecture& model, int64_t tokens, int64_t n
   return (tokens + spare) * (width + model.heads) * float_bytes + copies * tokens * width * number_bytes;
 }
 
-// The elements of the largest matrix of a block that isn't stored in the type that the rank computes in.
-int64_t largest_to_expand(const Parameters& parameters, NumberType compute) {
+// The elements of the largest matrix of a block that the rank converts before use.
+int64_t largest_to_expand(const Job& job, int rank) {
   int64_t largest = 0;
-  for (const Segment& segment : parameters.segments) {
-    if (!parameters.is_block(segment.unit) || segment.format.is(compute)) continue;
+  for (const Segment& segment : job.parameters.segments) {
+    if (!job.parameters.is_block(segment.unit) || !job.expands(segment.format, rank)) continue;
     for (const Tensor& tensor : segment.tensors) largest = std::max(largest, tensor.elements());
   }
   return largest;
 }
 
-ActivationBuffers add_activations(BufferList& list, const Job& job, const Settings& settings, NumberType compute,
+ActivationBuffers add_activations(BufferList& list, const Job& job, const Settings& settings, int rank,
                                   const Workload& workload) {
+  const NumberType compute = job.compute_type(rank);
   const Architecture& model = job.model;
   const bool on_cpu = job.hardware.kind == DeviceKind::cpu;
   ActivationBuffers it;
@@ -193,7 +195,7 @@ ActivationBuffers add_activations(BufferList& list, const Job& job, const Settin
     it.attention_workspace =
         list.add("attention scratch", Place::device, gpu_attention_bytes(model, tokens, size_of(compute)));
   name = "expanded weights";
-  it.expanded_weights = add(largest_to_expand(job.parameters, compute));
+  it.expanded_weights = add(largest_to_expand(job, rank));
 
   name = "loss";
   it.head_normed = add(it.head_chunk * hidden);
@@ -204,6 +206,10 @@ ActivationBuffers add_activations(BufferList& list, const Job& job, const Settin
 }
 
 void add_allowances(BufferList& list, const Job& job, int rank) {
+  int64_t arrays = 0;  // at most: the weights, two moments and their scales
+  for (const Segment& segment : job.parameters.segments)
+    arrays += segment.trainable ? 5 * std::ssize(segment.tensors) : 0;
+  list.allow("loading and saving", Place::host, checkpoint::shard_writer_bytes(arrays));
   if (job.hardware.kind == DeviceKind::cuda) {
     list.allow("CUDA context", Place::device, 640 * mebibyte);
     list.allow("cuBLAS", Place::device, 64 * mebibyte);
@@ -211,7 +217,7 @@ void add_allowances(BufferList& list, const Job& job, int rank) {
     list.allow("process and libraries", Place::host, 2048 * mebibyte);
     return;
   }
-  list.allow("process and libraries", Place::host, 256 * mebibyte);
+  list.allow("process and libraries", Place::host, 224 * mebibyte);
   const int64_t attention = job.config.data.sequence_len * (4 * job.model.head_size + 2 * cpu_attention_block);
   list.allow("CPU kernels", Place::host, job.hardware.ranks[rank].threads * (attention * float_bytes + 16 * mebibyte));
 }
@@ -221,7 +227,7 @@ void add_allowances(BufferList& list, const Job& job, int rank) {
 RankBuffers::RankBuffers(const Job& job, const Settings& settings, int rank, const ShardGroups& groups,
                          const Workload& workload)
     : state(add_state(list, job, settings, groups)),
-      activations(add_activations(list, job, settings, job.compute_type(rank), workload)),
+      activations(add_activations(list, job, settings, rank, workload)),
       staging(list.add("loading and saving", Place::pinned, staging_bytes)),
       network_staging(list.add("network", Place::host, job.hardware.rank_count() > 1 ? staging_bytes : 0)),
       device_is_host(job.hardware.kind != DeviceKind::cuda) {

@@ -38,6 +38,10 @@ NumberType Job::compute_type(int rank) const {
   return storage_type == NumberType::bf16 && !has_bf16(hardware.ranks[rank]) ? NumberType::fp16 : storage_type;
 }
 
+bool Job::expands(Format format, int rank) const {
+  return hardware.kind == DeviceKind::cpu ? format.quantization != Quantization::none : !format.is(compute_type(rank));
+}
+
 bool Job::scales_loss() const {
   for (int rank = 0; rank < hardware.rank_count(); ++rank)
     if (compute_type(rank) == NumberType::fp16) return true;

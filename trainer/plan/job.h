@@ -17,6 +17,8 @@ struct Job {
 
   int64_t global_batch_size() const { return *config.loop.global_batch_size; }
   NumberType compute_type(int rank) const;
+  // Whether a matrix in this format is converted before the rank multiplies by it. A CPU's product widens as it reads.
+  bool expands(Format format, int rank) const;
   bool scales_loss() const;  // some rank computes in fp16
   // What the user should know about how the config was taken.
   std::vector<std::string> notices() const;

@@ -121,7 +121,7 @@ class Search {
     };
     if (!tuning_.state_shares.empty()) return with(tuning_.state_shares);
     const auto& ranks = job_.hardware.ranks;
-    const auto even = with(std::vector<double>(ranks.size(), 1));
+    auto even = with(std::vector<double>(ranks.size(), 1));
     const auto [least, most] = std::ranges::minmax(ranks, {}, &RankHardware::device_capacity);
     const bool alike = most.device_capacity - least.device_capacity <= most.device_capacity / 50;
     if (alike || job_.hardware.kind == DeviceKind::cpu || (lean.offload_parameters && lean.offload_optimizer))

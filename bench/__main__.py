@@ -1,0 +1,38 @@
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from bench import memory, quality, speed
+from bench.runs import Bench
+
+BENCHMARKS = {
+    "chat": speed.chat,
+    "sharding": memory.sharding,
+    "real-size": memory.real_size,
+    "demo": quality.demo,
+    "precision": quality.precision,
+    "qlora": quality.qlora,
+}
+
+
+def main() -> int:
+    listing = "\n".join(f"  {name:<11}{benchmark.__doc__}" for name, benchmark in BENCHMARKS.items())
+    parser = argparse.ArgumentParser("./run bench", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="those to run; all but real-size if none is named")
+    parser.add_argument("--data", type=Path, help="conversations for `chat`, in place of the demo's")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(BENCHMARKS)}")
+
+    missed = 0
+    for name in arguments.names or [name for name in BENCHMARKS if name != "real-size"]:
+        print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
+        with tempfile.TemporaryDirectory(prefix="ballast-bench-") as folder:
+            bench = Bench(Path(folder), arguments.data)
+            BENCHMARKS[name](bench)
+            missed += bench.missed
+    return 1 if missed else 0
+
+
+sys.exit(main())
