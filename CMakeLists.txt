@@ -10,9 +10,11 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
+option(BALLAST_CUDA "Build for NVIDIA GPUs too" OFF)
 option(BALLAST_TESTS "Build the tests" ON)
 
 include(cmake/targets.cmake)
+include(cmake/libtorch.cmake)
 
 add_subdirectory(io)
 add_subdirectory(checkpoint)

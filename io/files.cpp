@@ -135,6 +135,13 @@ void sync_path(const fs::path& path) {
   if (error != 0 && error != EINVAL) fail_to_write(path);  // EINVAL: this file system doesn't sync folders
 }
 
+fs::path cache_folder() {
+  for (const auto& [variable, below] : {std::pair("XDG_CACHE_HOME", "ballast"), std::pair("HOME", ".cache/ballast")})
+    if (const char* folder = std::getenv(variable); folder != nullptr && *folder != '\0')
+      return fs::path(folder) / below;
+  return {};
+}
+
 void make_folders(const fs::path& path) {
   std::error_code error;
   fs::create_directories(path, error);

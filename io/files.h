@@ -60,6 +60,9 @@ std::string read_text(const fs::path& path, int64_t max_bytes = int64_t{256} << 
 // Makes a file's contents, or a folder's entries, survive a power cut.
 void sync_path(const fs::path& path);
 
+// XDG_CACHE_HOME/ballast, or ~/.cache/ballast. Empty if neither is known.
+fs::path cache_folder();
+
 void make_folders(const fs::path& path);
 
 // A hidden name beside `path` that no other process, on any host, will choose.

@@ -47,11 +47,19 @@ Syntax train_syntax() {
                        {{"fresh", Option::Kind::flag, "", "move the run in output_dir aside, and start again"}});
 }
 
+Syntax doctor_syntax() {
+  return {"doctor",
+          "",
+          "check the devices, kernels and collectives, alone or on many ranks, and measure their rates",
+          "mpirun -n 8 ballast doctor",
+          {{"device", Option::Kind::value, "KIND", "cuda, cpu or simulated; otherwise cuda where there are GPUs"}}};
+}
+
 std::string help_text(const Syntax& syntax) {
   std::ostringstream options;
   options << describe(syntax);
-  return fmt::format("usage: ballast {} {} [options]\n\n{}\n\n{}\nexample:\n  {}\n", syntax.name, syntax.operand,
-                     syntax.summary, options.str(), syntax.example);
+  return fmt::format("usage: ballast {} {}{}[options]\n\n{}\n\n{}\nexample:\n  {}\n", syntax.name, syntax.operand,
+                     syntax.operand.empty() ? "" : " ", syntax.summary, options.str(), syntax.example);
 }
 
 Arguments::Arguments(const Syntax& syntax, const std::vector<std::string>& words) {
@@ -69,6 +77,7 @@ Arguments::Arguments(const Syntax& syntax, const std::vector<std::string>& words
   }
   for (const po::option& option : parsed) {
     if (option.string_key.empty()) {
+      if (syntax.operand.empty()) refuse(fmt::format("\"{}\" isn't an option", option.value.front()));
       if (!operand_.empty())
         refuse(fmt::format("takes one {}, and \"{}\" is a second", syntax.operand, option.value.front()));
       operand_ = option.value.front();
@@ -79,7 +88,7 @@ Arguments::Arguments(const Syntax& syntax, const std::vector<std::string>& words
     std::vector<std::string>& values = values_[option.string_key];
     values.insert(values.end(), option.value.begin(), option.value.end());
   }
-  if (operand_.empty()) refuse(fmt::format("{} is missing", syntax.operand));
+  if (operand_.empty() && !syntax.operand.empty()) refuse(fmt::format("{} is missing", syntax.operand));
 }
 
 std::optional<std::string> Arguments::text(const std::string& option) const {

@@ -19,7 +19,7 @@ struct Option {
   const char* help;
 };
 
-// A command takes one path, and options.
+// A command takes one path, unless its operand has no name, and options.
 struct Syntax {
   std::string_view name;
   std::string_view operand;
@@ -32,6 +32,7 @@ struct Syntax {
 Syntax config_syntax(std::string_view name, std::string_view summary, std::string_view example,
                      std::vector<Option> options);
 Syntax train_syntax();
+Syntax doctor_syntax();
 
 std::string help_text(const Syntax& syntax);
 

@@ -10,6 +10,7 @@
 #include "io/log.h"
 #include "io/model/sources.h"
 #include "trainer/plan/advice.h"
+#include "trainer/plan/calibration.h"
 #include "trainer/plan/machine.h"
 #include "trainer/plan/report.h"
 
@@ -21,16 +22,23 @@ Hardware planned_hardware(const Config& config, std::optional<int> ranks) {
     if (ranks) throw InputError("{}: `cluster` gives the ranks already. Remove it, or --ranks.", text_of(config.file));
     return cluster_hardware(config);
   }
-  const auto count = static_cast<size_t>(ranks.value_or(ranks_named_by(config)));
+  const bool on_gpus = device_at_hand(config) == DeviceKind::cuda;
+  const std::vector<Gpu> gpus = on_gpus ? local_gpus() : std::vector<Gpu>();
+  const auto count = static_cast<size_t>(ranks.value_or(on_gpus ? std::ssize(gpus) : ranks_named_by(config)));
+  if (on_gpus && (gpus.empty() || count > gpus.size()))
+    refuse_gpus(config, fmt::format("NVML shows {} GPUs here. Describe the job's nodes under `cluster`", gpus.size()));
   const std::vector<int> cpus = allowed_cpus();
-  const RankHost host{0, thread_count(cpus, std::vector(count, cpus)), usable_host_memory()};
-  return hardware_at_hand(config, std::vector(count, host));
+  std::vector hosts(count, RankHost{0, thread_count(cpus, std::vector(count, cpus)), usable_host_memory()});
+  for (size_t rank = 0; on_gpus && rank < count; ++rank) hosts[rank].gpu = gpus[rank];
+  return hardware_at_hand(config, hosts);
 }
 
 ExitStatus plan(const Arguments& arguments) {
   Config config = load_config(arguments.config_source(), ConfigUse::plan);
   Architecture model = describe_model(config, fetch_model(config, hub::Parts::config));
-  const Job job(config, std::move(model), planned_hardware(config, arguments.count("ranks")));
+  Hardware hardware = planned_hardware(config, arguments.count("ranks"));
+  apply_calibration(read_calibration(), hardware);
+  const Job job(config, std::move(model), std::move(hardware));
   for (const std::string& notice : job.notices()) log::info("{}", notice);
   const Plan chosen = make_plan(job);
   fmt::print("{}", (arguments.has("json") ? plan_json : plan_table)(job, chosen, config.loop.max_steps));
@@ -113,6 +121,7 @@ std::vector<Command> all_commands() {
         "ballast inspect outputs/run --verify",
         {{"verify", flag, "", "check every byte"}, json}},
        inspect},
+      {doctor_syntax(), nullptr},
   };
 }
 

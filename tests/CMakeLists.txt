@@ -19,13 +19,29 @@ ballast_tests(checkpoint checkpoint)
 target_compile_definitions(checkpoint_tests PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint")
 
 find_package(hwy REQUIRED)
-find_package(Torch REQUIRED)
+find_package(Boost REQUIRED CONFIG COMPONENTS context)
 ballast_tests(kernels kernels)
-target_link_libraries(kernels_tests PRIVATE hwy::hwy torch)
-# It fills and compares millions of numbers.
-set_source_files_properties(kernels/operands.cpp PROPERTIES COMPILE_OPTIONS -O2)
+target_link_libraries(kernels_tests PRIVATE ballast_doctor Boost::context hwy::hwy torch)
+# It computes millions of numbers, one at a time.
+set_source_files_properties(kernels/host_gpu.cpp PROPERTIES COMPILE_OPTIONS -O2)
 # Idle threads that spin would starve the third on a machine of two cores.
 set_tests_properties(kernels PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+
+ballast_tests(trainer trainer)
+
+add_library(nvml_stand_in SHARED stand_ins/nvml.cpp)
+ballast_defaults(nvml_stand_in)
+set_target_properties(nvml_stand_in PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY stand_ins)
+
+# `ctest -L gpu` runs the operator table and the whole-run tests on the GPUs at hand.
+if(BALLAST_CUDA)
+  set(BALLAST_TEST_PYTHON python3 CACHE STRING "A Python that has pytest, transformers and peft")
+  add_test(NAME gpu_kernels COMMAND kernels_tests --gtest_brief=1)
+  add_test(NAME gpu_training COMMAND ${BALLAST_TEST_PYTHON} -m pytest -m gpu WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(gpu_kernels gpu_training PROPERTIES LABELS gpu
+    ENVIRONMENT "BALLAST_TEST_CUDA=1;BALLAST_BUILD_DIR=${PROJECT_BINARY_DIR}"
+    ENVIRONMENT_MODIFICATION "PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin")
+endif()
 
 # Small programs through which the Python tests compare one part of Ballast with its Python original.
 ballast_sources(probes probes)

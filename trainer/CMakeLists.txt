@@ -1,21 +1,30 @@
 # The plan links none of LibTorch, MPI or CUDA, so that `ballast` can use it on a login node.
 ballast_library(plan plan)
-target_link_libraries(ballast_plan PUBLIC ballast_checkpoint)
+target_link_libraries(ballast_plan PUBLIC ballast_checkpoint PRIVATE ${CMAKE_DL_LIBS})
+# What a rank's libraries take on a CPU. docs/memory.md has the measurements.
+set_source_files_properties(plan/buffers.cpp PROPERTIES COMPILE_DEFINITIONS
+                                                        BALLAST_PROCESS_MEBIBYTES=$<IF:$<BOOL:${BALLAST_CUDA}>,704,256>)
 
 find_package(hwy REQUIRED)
 find_package(MPI REQUIRED COMPONENTS C)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_package(Torch REQUIRED)
 
-ballast_library(kernels kernels)
-target_link_libraries(ballast_kernels PUBLIC ballast_io PRIVATE hwy::hwy OpenMP::OpenMP_CXX torch)
+ballast_library(kernels kernels kernels/gpu)
+target_link_libraries(ballast_kernels PUBLIC ballast_plan PRIVATE hwy::hwy OpenMP::OpenMP_CXX torch)
 
-ballast_library(device device)
-target_link_libraries(ballast_device PUBLIC ballast_kernels ballast_plan)
+# The devices and the communicators, which CUDA's code joins.
+if(BALLAST_CUDA)
+  ballast_library(device device comm cuda)
+  target_sources(ballast_device PRIVATE cuda/kernels.cu)
+  target_link_libraries(ballast_device PRIVATE ballast_cuda_libraries torch)
+else()
+  ballast_library(device device comm no_cuda)
+endif()
+target_link_libraries(ballast_device PUBLIC ballast_kernels PRIVATE MPI::MPI_C)
+target_compile_definitions(ballast_device PRIVATE OMPI_SKIP_MPICXX)
 
-ballast_library(comm comm)
-target_link_libraries(ballast_comm PUBLIC ballast_device PRIVATE MPI::MPI_C)
-target_compile_definitions(ballast_comm PRIVATE OMPI_SKIP_MPICXX)
+ballast_library(doctor doctor)
+target_link_libraries(ballast_doctor PUBLIC ballast_device PRIVATE torch)
 
 ballast_library(trainer . model optim shard)
-target_link_libraries(ballast_trainer PUBLIC ballast_checkpoint ballast_comm)
+target_link_libraries(ballast_trainer PUBLIC ballast_doctor)

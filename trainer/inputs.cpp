@@ -1,40 +1,12 @@
 #include "trainer/inputs.h"
 
-#include <iterator>
-#include <map>
-#include <sstream>
-
 #include "checkpoint/run_folder.h"
 #include "io/log.h"
 #include "trainer/plan/advice.h"
-#include "trainer/plan/machine.h"
 #include "trainer/run_identity.h"
 
 namespace ballast {
 namespace {
-
-std::vector<RankHost> survey_hosts(const World& world) {
-  std::string own = fmt::format("{} {}", world.first_rank_of_node(), usable_host_memory());
-  for (const int cpu : allowed_cpus()) own += fmt::format(" {}", cpu);
-
-  std::vector<RankHost> hosts;
-  std::map<int, int> node_of_first_rank;
-  std::vector<std::vector<std::vector<int>>> cpus_by_node;
-  for (const std::string& report : world.all_gather(own)) {
-    std::istringstream words(report);
-    int first_rank = 0;
-    RankHost& host = hosts.emplace_back();
-    words >> first_rank >> host.node_memory;
-    host.node = node_of_first_rank.try_emplace(first_rank, static_cast<int>(node_of_first_rank.size())).first->second;
-    cpus_by_node.resize(node_of_first_rank.size());
-    cpus_by_node[host.node].emplace_back(std::istream_iterator<int>(words), std::istream_iterator<int>());
-  }
-  // Each rank counts its own threads, as its environment may differ from the others'.
-  const int threads = thread_count(allowed_cpus(), cpus_by_node[hosts[world.rank()].node]);
-  const std::vector<std::string> counts = world.all_gather(std::to_string(threads));
-  for (size_t rank = 0; rank < hosts.size(); ++rank) hosts[rank].threads = std::stoi(counts[rank]);
-  return hosts;
-}
 
 // Ranks that read different files would train on in silence, or hang.
 void require_same_on_all(const World& world, const Config& config, std::string_view what, const std::string& own) {
@@ -52,7 +24,7 @@ Inputs open_inputs(const World& world, const ConfigSource& source, bool fresh) {
   Config config;
   world.agree([&] { config = load_config(source, ConfigUse::train); });
   require_same_on_all(world, config, "other settings", to_yaml(config));
-  const std::vector<RankHost> hosts = survey_hosts(world);
+  const Survey survey(world, config);
 
   ModelSources sources;
   int64_t resumed_batch = 0;
@@ -65,8 +37,7 @@ Inputs open_inputs(const World& world, const ConfigSource& source, bool fresh) {
       log::info("The run in {} keeps its global batch of {} rows", text_of(config.output_dir), resumed_batch);
     }
     const Architecture model = describe_model(early, fetch_model(config, hub::Parts::config));
-    if (const Job job(early, model, hardware_at_hand(config, hosts)); !can_fit(job))
-      refuse_to_start(job, make_plan(job));
+    if (const Job job(early, model, survey.hardware); !can_fit(job)) refuse_to_start(job, make_plan(job));
     sources = fetch_model(config, hub::Parts::weights);
   });
   sources = {world.broadcast(sources.model), world.broadcast(sources.adapter)};
@@ -78,7 +49,8 @@ Inputs open_inputs(const World& world, const ConfigSource& source, bool fresh) {
     InitialWeights weights(sources.model, sources.adapter);
     Architecture model = describe_model(config, sources);
     model.weight_type = weights.base_type();
-    inputs.emplace(Inputs{Job(config, std::move(model), hardware_at_hand(config, hosts)), sources, std::move(weights)});
+    inputs.emplace(Inputs{Job(config, std::move(model), survey.hardware), survey.setup_of(world.rank(), config),
+                          sources, std::move(weights)});
     inputs->weights.check(inputs->job);
   });
   const auto open_data = [&] { inputs->data = prepare_data(config, sources.model, inputs->job.model.vocab_size); };

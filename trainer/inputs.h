@@ -2,7 +2,7 @@
 
 #include "io/data/prepared.h"
 #include "io/model/sources.h"
-#include "trainer/comm/world.h"
+#include "trainer/comm/survey.h"
 #include "trainer/shard/initial_weights.h"
 
 namespace ballast {
@@ -10,6 +10,7 @@ namespace ballast {
 // All that a run reads, opened and checked on every rank. Nothing in output_dir has been touched yet.
 struct Inputs {
   Job job;
+  DeviceSetup device;
   ModelSources sources;
   InitialWeights weights;
   PreparedData data;

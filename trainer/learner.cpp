@@ -43,7 +43,12 @@ std::string list_rows(std::span<const int64_t> numbers) {
 
 }  // namespace
 
-Learner::Learner(RankState& rank) : rank_(rank), passes_(rank), optimizer_(rank), loss_scale_{rank.job.scales_loss()} {}
+Learner::Learner(RankState& rank)
+    : rank_(rank),
+      balancer_(Balancer::of(rank.job, rank.plan)),
+      passes_(rank, balancer_.split()),
+      optimizer_(rank),
+      loss_scale_{rank.job.scales_loss()} {}
 
 StepResult Learner::step(int64_t step, const Split& data, const std::vector<int64_t>& row_numbers,
                          double learning_rate) {
@@ -57,6 +62,8 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
     std::vector<double> sums = optimizer_.gradient_squares();
     const size_t units = sums.size();
     sums.insert(sums.end(), {own.loss, own.correct});
+    sums.resize(units + 2 + rank_.world.size());
+    sums[units + 2 + rank_.world.rank()] = own.speed;
     rank_.world.sum(sums);
     const auto squares = std::span(sums).first(units);
     const double loss = sums[units] / batch.labels;
@@ -68,6 +75,7 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
       const double clipping = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;
       optimizer_.update({step, learning_rate, clipping / scale});
       loss_scale_.count_good_step();
+      rebalance(std::span(sums).subspan(units + 2));
       return {loss, sums[units + 1] / batch.labels, norm, batch.tokens};
     }
     if (!loss_scale_.lower()) {
@@ -81,6 +89,14 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
     }
     log::info("Step {} overflowed fp16: repeating it with a loss scale of {}", step, loss_scale_.value);
   }
+}
+
+void Learner::rebalance(std::span<const double> speeds) {
+  if (!rank_.job.rebalances() || !balancer_.observe(speeds)) return;
+  const std::vector<double>& rows = balancer_.split().shares;
+  const auto [fewest, most] = std::ranges::minmax_element(rows);
+  log::info("Dealing the rows anew, by the ranks' speeds: from {} for rank {} to {} for rank {}", *fewest,
+            fewest - rows.begin(), *most, most - rows.begin());
 }
 
 std::string Learner::explain_loss(const Split& data, const std::vector<int64_t>& row_numbers, uint64_t dropout_seed) {

@@ -29,9 +29,11 @@ class Learner {
   LossScale& loss_scale() { return loss_scale_; }
 
  private:
+  void rebalance(std::span<const double> speeds);
   std::string explain_loss(const Split& data, const std::vector<int64_t>& row_numbers, uint64_t dropout_seed);
 
   RankState& rank_;
+  Balancer balancer_;
   Passes passes_;
   Optimizer optimizer_;
   LossScale loss_scale_;

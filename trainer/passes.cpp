@@ -1,7 +1,9 @@
 #include "trainer/passes.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "trainer/model/block.h"
 #include "trainer/model/head.h"
@@ -10,11 +12,13 @@ namespace ballast {
 namespace {
 
 constexpr int embedding = Parameters::embedding_unit;
+constexpr double shortest_timed_seconds = 0.05;
 
 }  // namespace
 
-Passes::Passes(RankState& rank)
+Passes::Passes(RankState& rank, const RowSplit& split)
     : rank_(rank),
+      split_(split),
       parameters_(rank.job.parameters),
       weights_(rank),
       gradients_(rank),
@@ -25,11 +29,17 @@ Passes::Passes(RankState& rank)
   rank.device.zero(Stream::compute, rank.memory[rank.buffers.activations.totals]);
 }
 
+void Passes::compute(const Wave& wave, const std::function<void(const MicroBatch&)>& work) {
+  const Timestamp start = rank_.device.stamp(Stream::compute);
+  for (const MicroBatch& batch : wave) work(batch);
+  busy_.emplace_back(start, rank_.device.stamp(Stream::compute));
+}
+
 void Passes::forward(const Wave& wave, bool keep_inputs, const AfterUnit& after_unit) {
   const int64_t blocks = std::ssize(parameters_.blocks);
   weights_.acquire(embedding);
   weights_.prefetch(Parameters::unit_of_block(0));
-  for (const MicroBatch& batch : wave) layers_.embed(batch);
+  compute(wave, [&](const MicroBatch& batch) { layers_.embed(batch); });
   weights_.release(embedding);
   if (after_unit) after_unit(embedding);
 
@@ -37,10 +47,10 @@ void Passes::forward(const Wave& wave, bool keep_inputs, const AfterUnit& after_
     const int unit = Parameters::unit_of_block(block);
     weights_.acquire(unit);
     weights_.prefetch(block + 1 < blocks ? unit + 1 : parameters_.head_unit);
-    for (const MicroBatch& batch : wave) {
+    compute(wave, [&](const MicroBatch& batch) {
       if (keep_inputs) inputs_.save(block, batch);
       Block(rank_, layers_, block, batch).forward();
-    }
+    });
     weights_.release(unit);
     if (after_unit) after_unit(unit);
   }
@@ -48,7 +58,7 @@ void Passes::forward(const Wave& wave, bool keep_inputs, const AfterUnit& after_
 
 void Passes::head(const Wave& wave, std::optional<float> gradient_scale) {
   weights_.acquire(parameters_.head_unit);
-  for (const MicroBatch& batch : wave) run_head(rank_, layers_, batch, gradient_scale);
+  compute(wave, [&](const MicroBatch& batch) { run_head(rank_, layers_, batch, gradient_scale); });
   weights_.release(parameters_.head_unit);
 }
 
@@ -64,21 +74,21 @@ void Passes::backward(const Wave& wave, WavePosition position, float gradient_sc
     weights_.acquire(unit);
     gradients_.begin(unit, position);
     if (block > 0) weights_.prefetch(unit - 1);
-    for (const MicroBatch& batch : wave) {
+    compute(wave, [&](const MicroBatch& batch) {
       Block(rank_, layers_, block, batch).backward(inputs_.restore(block, batch));
       inputs_.release();
-    }
+    });
     weights_.release(unit);
     gradients_.reduce(unit, position);
   }
 
   if (!tied) gradients_.begin(embedding, position);
-  for (const MicroBatch& batch : wave) layers_.embed_backward(batch);
+  compute(wave, [&](const MicroBatch& batch) { layers_.embed_backward(batch); });
   gradients_.reduce(embedding, position);
 }
 
 std::vector<PlacedRow> Passes::own_rows(const std::vector<Row>& rows) const {
-  const std::vector<int64_t> counts = divide_rows(std::ssize(rows), rank_.plan.division->batch_shares);
+  const std::vector<int64_t> counts = divide_rows(std::ssize(rows), split_.shares);
   const int64_t first = std::accumulate(counts.begin(), counts.begin() + rank_.world.rank(), int64_t{0});
   std::vector<PlacedRow> own;
   for (int64_t place = first; place < first + counts[rank_.world.rank()]; ++place) own.push_back({rows[place], place});
@@ -87,14 +97,15 @@ std::vector<PlacedRow> Passes::own_rows(const std::vector<Row>& rows) const {
 
 void Passes::for_waves(const std::vector<Row>& rows, std::optional<uint64_t> dropout_seed,
                        const std::function<void(const Wave&, WavePosition)>& work) {
-  const Workload planned = rank_.plan.division->workload(rank_.settings, rank_.world.rank());
-  const int64_t capacity = planned.wave_size * planned.micro_batch_rows;
+  const int64_t rows_each = rank_.plan.division->workload(rank_.settings, rank_.world.rank()).micro_batch_rows;
   const std::vector<PlacedRow> own = own_rows(rows);
   std::span<const PlacedRow> left = own;
-  for (int64_t wave = 0; wave < planned.waves; ++wave) {
-    const auto taken = slice(left, 0, std::min(capacity, std::ssize(left)));
+  for (int64_t number = 0; number < split_.waves; ++number) {
+    const auto taken = slice(left, 0, rows_in_wave(std::ssize(own), split_.waves, number));
     left = left.subspan(taken.size());
-    work(feed_.send(taken, planned.micro_batch_rows, dropout_seed), {wave == 0, wave + 1 == planned.waves});
+    const Wave wave = feed_.send(taken, rows_each, dropout_seed);
+    for (const MicroBatch& batch : wave) tokens_ += batch.tokens();
+    work(wave, {number == 0, number + 1 == split_.waves});
   }
 }
 
@@ -103,7 +114,10 @@ LossTotals Passes::take_totals() {
   std::array<double, 2> totals{};
   rank_.memory.read(on_device, std::as_writable_bytes(std::span(totals)));
   rank_.device.zero(Stream::compute, on_device);
-  return {totals[0], totals[1]};
+  double seconds = 0;
+  for (const auto& [start, end] : std::exchange(busy_, {})) seconds += rank_.device.seconds_between(start, end);
+  const auto tokens = static_cast<double>(std::exchange(tokens_, 0));
+  return {totals[0], totals[1], seconds < shortest_timed_seconds ? 0 : tokens / seconds};
 }
 
 LossTotals Passes::forward_and_backward(const std::vector<Row>& rows, uint64_t dropout_seed, float gradient_scale) {
@@ -124,8 +138,9 @@ LossTotals Passes::evaluate(const std::vector<Row>& rows) {
 
 std::vector<Passes::Fault> Passes::find_faults(const std::vector<Row>& rows, uint64_t dropout_seed) {
   const std::vector<PlacedRow> own = own_rows(rows);
+  const int64_t most_rows = std::ranges::max(divide_rows(std::ssize(rows), split_.shares));
   std::vector<Fault> faults;
-  for (int64_t index = 0; index < rank_.plan.division->most_rows; ++index) {
+  for (int64_t index = 0; index < most_rows; ++index) {
     const auto row = index < std::ssize(own) ? slice<const PlacedRow>(own, index, 1) : std::span<const PlacedRow>();
     const Wave wave = feed_.send(row, 1, dropout_seed);
     std::optional<int> first_bad;

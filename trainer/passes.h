@@ -4,6 +4,7 @@
 
 #include "trainer/model/block_inputs.h"
 #include "trainer/model/layers.h"
+#include "trainer/plan/balancer.h"
 
 namespace ballast {
 
@@ -11,13 +12,15 @@ namespace ballast {
 struct LossTotals {
   double loss = 0;
   double correct = 0;
+  double speed = 0;  // tokens for each second that it computed; 0 if that was too short to tell
 };
 
 // The schedule of gathers, layers and reductions. All ranks call it with the same rows, each computes its own share of
 // them, and all make the same collective calls, whatever their shares.
 class Passes {
  public:
-  explicit Passes(RankState& rank);
+  // `split` may change between calls.
+  Passes(RankState& rank, const RowSplit& split);
 
   // Leaves the gradient of the summed loss, times `gradient_scale`, with the ranks that own it.
   LossTotals forward_and_backward(const std::vector<Row>& rows, uint64_t dropout_seed, float gradient_scale);
@@ -38,18 +41,23 @@ class Passes {
   std::vector<PlacedRow> own_rows(const std::vector<Row>& rows) const;
   void for_waves(const std::vector<Row>& rows, std::optional<uint64_t> dropout_seed,
                  const std::function<void(const Wave&, WavePosition)>& work);
+  // Times the work, which waits for no other rank.
+  void compute(const Wave& wave, const std::function<void(const MicroBatch&)>& work);
   void forward(const Wave& wave, bool keep_inputs, const AfterUnit& after_unit = {});
   void head(const Wave& wave, std::optional<float> gradient_scale);
   void backward(const Wave& wave, WavePosition position, float gradient_scale);
   LossTotals take_totals();
 
   RankState& rank_;
+  const RowSplit& split_;
   const Parameters& parameters_;
   GatheredWeights weights_;
   Gradients gradients_;
   Layers layers_;
   BlockInputs inputs_;
   TokenFeed feed_;
+  std::vector<std::pair<Timestamp, Timestamp>> busy_;  // since the totals were taken
+  int64_t tokens_ = 0;
 };
 
 }  // namespace ballast

@@ -15,11 +15,12 @@ std::map<std::string, std::string> settings_of(const Inputs& inputs) {
   std::map<std::string, std::string> settings = result_settings(inputs.job.config);
   // config.json decides the arithmetic too, and the weights' fingerprint doesn't cover it.
   const Architecture& model = inputs.job.model;
-  settings["the model's config.json"] = Fingerprint()
-                                            .add(std::as_bytes(std::span(model.rotary.frequencies)))
-                                            .add(fmt::format("{} {} {} {}", model.rotary.scale, model.norm_epsilon,
-                                                             model.heads, model.padding_id.value_or(-1)))
-                                            .hex();
+  settings["the model's config.json"] =
+      Fingerprint()
+          .add(std::as_bytes(std::span(model.rotary.frequencies)))
+          .add(fmt::format("{} {} {} {} {}", model.window.value_or(0), model.rotary.scale, model.norm_epsilon,
+                           model.heads, model.padding_id.value_or(-1)))
+          .hex();
   return settings;
 }
 

@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "io/log.h"
+#include "trainer/doctor/checks.h"
+#include "trainer/doctor/doctor.h"
 #include "trainer/kernels/aten.h"
 #include "trainer/plan/advice.h"
 #include "trainer/plan/machine.h"
@@ -29,12 +31,23 @@ TrainingRun::TrainingRun(const World& world, const ConfigSource& source, bool fr
   });
   manifest_.run.id = world.broadcast(manifest_.run.id);
 
-  const RankHardware& hardware = job_.hardware.ranks[world.rank()];
-  aten::set_thread_count(hardware.threads);
-  device_ = job_.hardware.kind == DeviceKind::simulated ? make_simulated_device(hardware) : make_cpu_device();
-  rank_.emplace(world, job_, plan_, *device_);
+  open_device();
   learner_.emplace(*rank_);
   saved_.emplace(*rank_, *learner_, folder_.get());
+}
+
+void TrainingRun::open_device() {
+  DeviceSetup setup = inputs_.device;
+  aten::set_thread_count(setup.hardware.threads);
+  doctor::warn_of_slow_network(world_, job_.hardware);
+  setup.distrusted = doctor::distrusted_kernels(world_, setup, job_.compute_type(world_.rank()));
+  world_.agree([&] { device_ = make_device(setup); });
+  RankState& rank = rank_.emplace(world_, job_, plan_, *device_);
+  if (world_.size() == 1) return;
+  const Bytes probe = rank.memory[rank.buffers.probe];
+  doctor::check_collectives(world_, *rank.all_ranks, *device_, rank.memory, probe);
+  if (rank.trainable_ranks != rank.all_ranks)
+    doctor::check_collectives(world_, *rank.trainable_ranks, *device_, rank.memory, probe);
 }
 
 void TrainingRun::claim_folder(bool fresh) {

@@ -27,6 +27,7 @@ class TrainingRun {
  private:
   void claim_folder(bool fresh);
   void announce() const;
+  void open_device();
   void start();
   ExitStatus run_steps(const std::atomic<bool>& stop_requested);
   void take_step(Progress& progress);

@@ -30,7 +30,7 @@ constexpr auto harmless = std::to_array<Harmless>({
      "attn_implementation flash_attention flash_attn_* flash_optimum xformers_attention sdp_attention sdpa_varlen "
      "flex_attention flex_attn_compile_kwargs eager_attention sage_attention fused_attn_kernel liger_* "
      "cut_cross_entropy chunked_cross_entropy chunked_cross_entropy_num_chunks lora_mlp_kernel lora_qkv_kernel "
-     "lora_o_kernel lora_embedding_kernel unsloth_* use_kernels torch_compile torch_compile_* tf32 nf4_backend",
+     "lora_o_kernel lora_embedding_kernel unsloth_* use_kernels torch_compile torch_compile_* nf4_backend",
      "Ballast chooses its own kernels."},
     {top,
      "gradient_checkpointing_kwargs selective_checkpointing layer_offloading tiled_mlp tiled_mlp_* eval_batch_size "

@@ -21,12 +21,7 @@ constexpr int64_t format_version = 2;
 
 fs::path cache_root(const DataConfig& data) {
   if (!data.prepared_path.empty()) return data.prepared_path;
-  if (const char* folder = std::getenv("XDG_CACHE_HOME"); folder != nullptr && *folder != '\0') {
-    return fs::path(folder) / "ballast" / "prepared";
-  }
-  if (const char* home = std::getenv("HOME"); home != nullptr && *home != '\0') {
-    return fs::path(home) / ".cache" / "ballast" / "prepared";
-  }
+  if (!cache_folder().empty()) return cache_folder() / "prepared";
   throw InputError("there is no place for prepared data, because HOME isn't set. Set dataset_prepared_path.");
 }
 

@@ -1,5 +1,7 @@
 #include "io/model/architecture.h"
 
+#include <map>
+
 #include "io/model/json_settings.h"
 #include "io/model/rotary.h"
 
@@ -58,7 +60,16 @@ Architecture llama(const JsonSettings& config, int64_t sequence_len) {
   return model;
 }
 
-Architecture gptj(const JsonSettings& config) {
+Architecture mistral(const JsonSettings& config, int64_t sequence_len) {
+  // transformers gives Mistral other defaults than Llama, and a window even where the key is absent.
+  for (const char* key : {"num_key_value_heads", "sliding_window"})
+    if (!config.mentions(key)) config.refuse(key, "is missing. Add it");
+  Architecture model = llama(config, sequence_len);
+  if (config.has("sliding_window")) model.window = config.size("sliding_window");
+  return model;
+}
+
+Architecture gptj(const JsonSettings& config, int64_t /*sequence_len*/) {
   Architecture model;
   model.hidden_size = config.size("n_embd");
   model.layers = layer_count(config, "n_layer");
@@ -103,14 +114,14 @@ NumberType weight_type(const JsonSettings& config) {
 
 Architecture read_architecture(const fs::path& model_folder, int64_t sequence_len) {
   const JsonSettings config(model_folder / "config.json");
-  const std::string family = config.text("model_type");
-  if (family != "llama" && family != "gptj")
-    config.refuse("model_type", "isn't a supported family: llama and gptj are");
+  const std::map<std::string, decltype(&llama)> families{{"llama", llama}, {"mistral", mistral}, {"gptj", gptj}};
+  const auto family = families.find(config.text("model_type"));
+  if (family == families.end()) config.refuse("model_type", "isn't a supported family: llama, mistral and gptj are");
   if (config.is_on("quantization_config"))
     config.refuse("quantization_config",
                   "marks weights that are quantised already. Use the original model, with `adapter: qlora`");
 
-  Architecture model = family == "llama" ? llama(config, sequence_len) : gptj(config);
+  Architecture model = family->second(config, sequence_len);
   model.vocab_size = config.size("vocab_size");
   model.tied_embeddings = config.flag("tie_word_embeddings", false);
   model.weight_type = weight_type(config);

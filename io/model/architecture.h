@@ -44,6 +44,7 @@ struct Architecture {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_size = 0;
+  std::optional<int64_t> window;  // a token attends to this many, itself included
 
   NormKind norm = NormKind::rms;
   float norm_epsilon = 0;

@@ -14,10 +14,13 @@ JsonSettings::JsonSettings(fs::path file, std::string prefix, std::shared_ptr<co
 
 bool JsonSettings::has(const std::string& key) const { return object_->contains(key) && !object_->at(key).is_null(); }
 
+bool JsonSettings::mentions(const std::string& key) const { return object_->contains(key); }
+
 bool JsonSettings::is_on(const std::string& key) const {
   if (!has(key)) return false;
   const Json& found = value(key);
-  return !found.empty() && found != false && found != 0 && found != "";
+  if (found.is_string()) return !found.get_ref<const std::string&>().empty();
+  return !found.empty() && found != false && found != 0;
 }
 
 const Json& JsonSettings::value(const std::string& key) const {

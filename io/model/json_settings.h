@@ -17,6 +17,7 @@ class JsonSettings {
   explicit JsonSettings(const fs::path& file);
 
   bool has(const std::string& key) const;
+  bool mentions(const std::string& key) const;  // even as null
   // Whether the key holds anything but null, false, zero or an empty value.
   bool is_on(const std::string& key) const;
 

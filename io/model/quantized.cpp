@@ -17,11 +17,6 @@ constexpr float infinity = std::numeric_limits<float>::infinity();
 // The least scale whose reciprocal is finite, and whose product with any level above 0 is above 0.
 constexpr float least_scale = std::numeric_limits<float>::min();
 
-// As published in appendix E of QLoRA (Dettmers et al., 2023).
-constexpr std::array<float, 16> nf4_levels{
-    -1.0F,         -0.696192801F, -0.525073051F, -0.394917488F, -0.284441382F, -0.18477343F, -0.0910500363F, 0.0F,
-    0.0795802996F, 0.160930201F,  0.246112302F,  0.337915242F,  0.440709829F,  0.562617004F, 0.722956836F,   1.0F};
-
 // The two levels that each byte of codes stands for.
 constexpr auto nf4_pairs = [] {
   std::array<std::array<float, 2>, 256> pairs{};

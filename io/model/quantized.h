@@ -9,6 +9,11 @@
 // tensor can be cut between any two blocks and gives the same values on any number of ranks.
 namespace ballast {
 
+// As published in appendix E of QLoRA (Dettmers et al., 2023).
+constexpr std::array<float, 16> nf4_levels{
+    -1.0F,         -0.696192801F, -0.525073051F, -0.394917488F, -0.284441382F, -0.18477343F, -0.0910500363F, 0.0F,
+    0.0795802996F, 0.160930201F,  0.246112302F,  0.337915242F,  0.440709829F,  0.562617004F, 0.722956836F,   1.0F};
+
 // 4-bit NormalFloat with double quantisation, with the values that bitsandbytes gives.
 struct alignas(16) Nf4Block {
   static constexpr int64_t elements = 16384;

@@ -1,9 +1,10 @@
-// The rank program, which `ballast train` becomes.
+// The rank program, which `ballast train` and `ballast doctor` become.
 #include <csignal>
 #include <thread>
 
 #include "io/log.h"
 #include "launcher/command_line.h"
+#include "trainer/doctor/doctor.h"
 #include "trainer/training_run.h"
 
 namespace ballast {
@@ -31,11 +32,26 @@ void stop_on_signals() {
   World::abort(exit_status_of(error));
 }
 
-ExitStatus train(const std::vector<std::string>& words) {
+Config doctor_config(const Arguments& arguments) {
+  Config config{.file = "ballast doctor"};
+  const std::string asked = arguments.text("device").value_or("auto");
+  for (const DeviceKind kind : {DeviceKind::cuda, DeviceKind::cpu, DeviceKind::simulated})
+    if (name_of(kind) == asked) config.hardware.device = kind;
+  if (!config.hardware.device && asked != "auto")
+    throw InputError("--device must be cuda, cpu or simulated, not \"{}\".", asked);
+  return config;
+}
+
+ExitStatus run_command(std::string_view command, const std::vector<std::string>& words) {
   const World world;
   if (!world.is_first()) log::silence();
   std::optional<TrainingRun> run;
   try {
+    if (command == "doctor") {
+      Config config;
+      world.agree([&] { config = doctor_config({doctor_syntax(), words}); });
+      return doctor::examine(world, config);
+    }
     std::optional<Arguments> arguments;
     world.agree([&] { arguments.emplace(train_syntax(), words); });
     run.emplace(world, arguments->config_source(), arguments->has("fresh"));
@@ -55,7 +71,7 @@ ExitStatus train(const std::vector<std::string>& words) {
 int main(int count, char** words) {
   using namespace ballast;
   try {
-    return static_cast<int>(train({words + std::min(count, 2), words + count}));
+    return static_cast<int>(run_command(count > 1 ? words[1] : "", {words + std::min(count, 2), words + count}));
   } catch (const std::exception& error) {
     log::write(log::Level::error, error.what());
     return static_cast<int>(exit_status_of(error));

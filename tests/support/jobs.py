@@ -1,11 +1,13 @@
 """Tiny models and data sets, and `ballast` run on them as a user runs it."""
 
+import functools
 import json
 import os
 import random
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 import yaml
@@ -23,7 +25,10 @@ LLAMA = {
 GPTJ = {"n_embd": 42, "n_head": 3, "n_layer": 3, "n_inner": 107, "rotary_dim": 6}
 LORA = {"adapter": "lora", "lora_r": 5, "lora_alpha": 12, "lora_target_linear": True}
 QLORA = LORA | {"adapter": "qlora"}
-SIMULATED = {"device": "simulated"}
+# `ctest -L gpu` runs the tests that are marked `gpu` on CUDA, in place of both the CPU and the simulated device.
+ON_CUDA = "BALLAST_TEST_CUDA" in os.environ
+DEVICE = "cuda" if ON_CUDA else "cpu"
+SIMULATED = {"device": "cuda" if ON_CUDA else "simulated"}
 
 
 def offload(*parts):
@@ -38,7 +43,7 @@ OFFLOAD_ALL = offload("parameters", "optimizer", "activations")
 def write_model(folder, family="llama", dtype=torch.float32, shard_size="1GB", **changes):
     """Every weight is random, norms and biases too, so that none can be mistaken for another."""
     torch.manual_seed(0)
-    shape = (LLAMA if family == "llama" else GPTJ) | {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
+    shape = (GPTJ if family == "gptj" else LLAMA) | {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(family, **shape | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
@@ -63,7 +68,14 @@ def write_lines(path, records):
     return Path(path)
 
 
+@functools.cache
+def gpu_count():
+    return subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True).stdout.count("GPU ")
+
+
 def command(*words, ranks=1):
+    if ON_CUDA and ranks > gpu_count() * (2 if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1" else 1):
+        pytest.skip(f"needs {ranks} GPUs")
     launcher = ["mpirun", "--oversubscribe", "--bind-to", "none", "-n", str(ranks)] if ranks > 1 else []
     return [*launcher, "ballast", *map(str, words)]
 
@@ -116,7 +128,7 @@ class Job:
             "base_model": str(model),
             "datasets": [{"path": str(write_lines(self.folder / "data.jsonl", self.samples))}],
             "dataset_prepared_path": str(self.folder / "prepared"),
-            "device": "cpu",
+            "device": DEVICE,
             "bf16": False,
             "sequence_len": 48,
             "shuffle": False,
@@ -140,5 +152,6 @@ class Job:
         done = ballast("train", self.config(**changes), *options, ranks=ranks, status=status, env=env)
         return Run(self.output, done)
 
-    def plan(self, ranks=1, status=0, **changes):
-        return json.loads(ballast("plan", self.config(**changes), "--json", "-n", ranks, status=status).stdout)
+    def plan(self, ranks=1, env=None, **changes):
+        options = ["-n", ranks] if ranks else []
+        return json.loads(ballast("plan", self.config(**changes), "--json", *options, env=env).stdout)

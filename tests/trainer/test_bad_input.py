@@ -17,7 +17,7 @@ def model(job, llama):
 
 
 def refusal(job, *options, **changes):
-    run = job.train(2, status=2, options=options, **changes)
+    run = job.train(2, status=2, options=options, env={"CUDA_VISIBLE_DEVICES": ""}, **changes)
     assert not run.folder.exists()
     return run.error
 
@@ -36,7 +36,7 @@ def edit(path, **changes):
         ({"batch_shares": [1, 2, 3]}, ["job-1.yaml", "batch_shares", "2 ranks"]),
         ({"batch_shares": [0, 0]}, ["job-1.yaml", "batch_shares"]),
         ({"state_shares": [0, 0]}, ["job-1.yaml", "state_shares"]),
-        ({"device": "cuda"}, ["job-1.yaml", "no CUDA", "device: cpu"]),
+        ({"device": "cuda"}, ["job-1.yaml", "`device` is cuda, but", "device: cpu"]),
         ({"device": "simulated", "simulated_gpu": "a1000"}, ["simulated_gpu", "a100-80gb"]),
         (LORA | {"lora_target_modules": ["query"]}, ["lora_target_modules", "query", "q_proj"]),
         ({"val_set_size": 23}, ["val_set_size"]),

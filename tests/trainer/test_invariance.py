@@ -30,6 +30,7 @@ LAYOUTS = {
     "optimizer-offloaded": (1, SIMULATED | offload("optimizer") | SMALL_WAVES),
     "activations-offloaded": (1, SIMULATED | offload("activations") | {"micro_batch_size": 1, "wave_size": 3}),
     "leanest": (3, LEANEST),
+    "leanest-alone": (1, LEANEST),
 }
 
 
@@ -43,6 +44,7 @@ def job_and_curve(request, tmp_path_factory):
     return job, job.train().curve
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_curve_does_not_depend_on_the_layout(job_and_curve, layout):
     job, curve = job_and_curve
@@ -79,6 +81,8 @@ def test_8_bit_adamw_is_the_same_on_any_ranks(job):
 def waits():
     """Each place where the trainer makes a stream, or the host, wait for another."""
     for path in sorted((ROOT / "trainer").rglob("*.cpp")):
+        if path.parent.name == "doctor":
+            continue  # no step runs through it
         for number, line in enumerate(path.read_text().splitlines(), 1):
             if re.search(r"device_?\.(wait|follow|synchronize)\(", line):
                 yield f"{path.relative_to(ROOT)}:{number}"

@@ -8,6 +8,8 @@ import torch
 import oracle
 from jobs import LORA, Job, ballast, random_sample, random_samples, write_model
 
+pytestmark = pytest.mark.gpu
+
 
 def assert_same_training(job, run, expected):
     for name in ("loss", "grad_norm", "learning_rate"):
@@ -51,6 +53,7 @@ def test_ten_steps_match_on_any_number_of_ranks(job_and_oracle, ranks):
 
 MODELS = {
     "gptj": {"family": "gptj"},
+    "mistral-window": {"family": "mistral", "sliding_window": 7},
     "biases": {"attention_bias": True, "mlp_bias": True},
     "one-key-head": {"num_key_value_heads": 1},
     "no-grouping": {"num_key_value_heads": 6},

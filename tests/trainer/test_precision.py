@@ -99,3 +99,18 @@ def test_qlora_trains_as_peft_does_on_the_weights_that_bitsandbytes_gives(tmp_pa
     expected, run = oracle.train(job, model), job.train(3, sharding="full")
     assert run.curve == pytest.approx(expected.column("loss") + expected.column("grad_norm"), rel=1e-4)
     assert job.train(adapter="lora").curve != pytest.approx(run.curve, rel=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", [{}, QLORA, {"optimizer": "adamw_8bit"}], ids=["full", "qlora", "8-bit"])
+@pytest.mark.parametrize("settings", [{"bf16": "auto"}, {"fp16": True}, {"bf16": "auto", "deterministic": True}])
+def test_packed_rows_in_half_precision_with_either_attention_operator(tmp_path, method, settings):
+    model = write_model(tmp_path / "model", "mistral", hidden_size=384, head_dim=64, sliding_window=40)
+    samples = [random_sample(seed, length) for seed, length in enumerate([250, 3, 2, 90, 61, *[5] * 60])]
+    job = Job(tmp_path, model, samples, sequence_len=256, sample_packing=True, learning_rate=2e-4, **method)
+    run = job.train(**SIMULATED, **settings)
+    assert "warning" not in run.log
+    assert run.column("loss") == pytest.approx(job.train(device="cpu").column("loss"), rel=2**-7)
+    (rank,) = run.summary["ranks"]
+    assert rank["peak_device_bytes"] <= rank["planned_device_bytes"]
+    assert rank["peak_host_bytes"] <= rank["planned_host_bytes"]

@@ -8,11 +8,21 @@
 
 namespace ballast {
 
+// Some of the job's ranks, as one of them sees them.
+struct Group {
+  int first_rank;  // in the world
+  int index;       // its own place
+  int size;
+};
+
 // Collectives over a group of ranks, in place on a device's memory, queued on its network stream. Rank i of the group
 // owns the elements from edges[i] to edges[i + 1]. Every rank makes the same calls in the same order.
 class Communicator {
  public:
+  explicit Communicator(const Group& group) : group_(group) {}
   virtual ~Communicator() = default;
+
+  const Group& group() const { return group_; }
 
   // Each rank gets every range.
   virtual void gather(Bytes whole, std::vector<int64_t> edges) = 0;
@@ -20,6 +30,9 @@ class Communicator {
   virtual void reduce(std::span<float> whole, std::vector<int64_t> edges) = 0;
   // Each rank gets the same sum.
   virtual void all_reduce(std::span<float> whole) = 0;
+
+ private:
+  Group group_;
 };
 
 }  // namespace ballast

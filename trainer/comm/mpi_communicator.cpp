@@ -2,8 +2,8 @@
 // nothing, and add in an order that is the same on every run.
 #include <array>
 
+#include "trainer/comm/collectives.h"
 #include "trainer/comm/mpi_wait.h"
-#include "trainer/comm/world.h"
 #include "trainer/kernels/vector_math.h"
 
 namespace ballast {
@@ -11,10 +11,9 @@ namespace {
 
 class MpiCommunicator final : public Communicator {
  public:
-  MpiCommunicator(int group, int world_rank, Device& device, Bytes staging) : device_(device), staging_(staging) {
-    MPI_Comm_split(MPI_COMM_WORLD, group, world_rank, &ranks_);
-    MPI_Comm_rank(ranks_, &rank_);
-    MPI_Comm_size(ranks_, &size_);
+  MpiCommunicator(const Group& group, Device& device, Bytes staging)
+      : Communicator(group), device_(device), staging_(staging), rank_(group.index), size_(group.size) {
+    MPI_Comm_split(MPI_COMM_WORLD, group.first_rank, group.index, &ranks_);
   }
   MpiCommunicator(const MpiCommunicator&) = delete;
   MpiCommunicator& operator=(const MpiCommunicator&) = delete;
@@ -95,15 +94,14 @@ class MpiCommunicator final : public Communicator {
   Device& device_;
   Bytes staging_;
   MPI_Comm ranks_ = MPI_COMM_NULL;
-  int rank_ = 0;
-  int size_ = 1;
+  int rank_;
+  int size_;
 };
 
 }  // namespace
 
-std::unique_ptr<Communicator> World::communicator(int group, Device& device, Bytes staging) const {
-  meet(MPI_COMM_WORLD);
-  return std::make_unique<MpiCommunicator>(group, rank_, device, staging);
+std::unique_ptr<Communicator> make_mpi_communicator(const Group& group, Device& device, Bytes staging) {
+  return std::make_unique<MpiCommunicator>(group, device, staging);
 }
 
 }  // namespace ballast

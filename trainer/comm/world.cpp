@@ -114,6 +114,13 @@ void World::on_first(const std::function<void()>& work) const {
   });
 }
 
+std::string World::library() {
+  std::string text(MPI_MAX_LIBRARY_VERSION_STRING, '\0');
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  return text.substr(0, text.find_first_of(std::string(",\n\0", 3)));
+}
+
 void World::abort(ExitStatus status) {
   MPI_Abort(MPI_COMM_WORLD, static_cast<int>(status));
   std::_Exit(static_cast<int>(status));

@@ -1,68 +1,23 @@
 #include <algorithm>
-#include <condition_variable>
-#include <deque>
 #include <list>
-#include <mutex>
-#include <thread>
 
-#include "trainer/device/device.h"
+#include "trainer/device/host_clock.h"
 #include "trainer/device/pages.h"
+#include "trainer/device/worker.h"
 #include "trainer/kernels/cpu_kernels.h"
+#include "trainer/kernels/reference.h"
 
 namespace ballast {
 namespace {
 
-// A thread that runs tasks in order. After one fails it runs no more, and every wait throws that error.
-class Worker {
- public:
-  void push(std::function<void()> task) {
-    const std::scoped_lock lock(mutex_);
-    tasks_.push_back(std::move(task));
-    ++pushed_;
-    changed_.notify_all();
-  }
-
-  int64_t pushed() const { return pushed_; }
-
-  void wait_for(int64_t count) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return done_ >= count || error_; });
-    if (error_) std::rethrow_exception(error_);
-  }
-
- private:
-  void run(const std::stop_token& stop) {
-    std::unique_lock lock(mutex_);
-    while (changed_.wait(lock, stop, [&] { return !tasks_.empty() && !error_; }) && !stop.stop_requested()) {
-      const std::function<void()> task = std::move(tasks_.front());
-      tasks_.pop_front();
-      lock.unlock();
-      std::exception_ptr error;
-      try {
-        task();
-      } catch (...) {
-        error = std::current_exception();
-      }
-      lock.lock();
-      error_ = error;
-      ++done_;
-      changed_.notify_all();
-    }
-  }
-
-  std::mutex mutex_;
-  std::condition_variable_any changed_;
-  std::deque<std::function<void()>> tasks_;
-  int64_t pushed_ = 0;
-  int64_t done_ = 0;
-  std::exception_ptr error_;
-  std::jthread thread_{[this](const std::stop_token& stop) { run(stop); }};
-};
-
 // The network stream has a thread, so that gathers and reductions overlap with arithmetic. The other streams are the
 // calling thread itself, and their events have always passed.
-class CpuDevice final : public Device {
+class CpuDevice final : public HostClockDevice {
  public:
+  explicit CpuDevice(const DeviceSetup& setup) : kernels_(tuned_, reference_kernels(), setup.distrusted) {}
+
+  DeviceKind kind() const override { return DeviceKind::cpu; }
+
   Bytes allocate(Place place, int64_t bytes) override {
     if (place == Place::device) peak_bytes_ += bytes;
     return arenas_.emplace_back(bytes, std::byte{0}).bytes();
@@ -94,12 +49,13 @@ class CpuDevice final : public Device {
 
   std::list<Pages> arenas_;
   int64_t peak_bytes_ = 0;
-  CpuKernels kernels_;
+  CpuKernels tuned_;
+  SubstitutedKernels kernels_;
   Worker network_;  // last, so that it stops before the memory goes
 };
 
 }  // namespace
 
-std::unique_ptr<Device> make_cpu_device() { return std::make_unique<CpuDevice>(); }
+std::unique_ptr<Device> make_cpu_device(const DeviceSetup& setup) { return std::make_unique<CpuDevice>(setup); }
 
 }  // namespace ballast

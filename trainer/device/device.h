@@ -6,7 +6,7 @@
 #include <source_location>
 #include <vector>
 
-#include "trainer/kernels/kernels.h"
+#include "trainer/kernels/adapters.h"
 #include "trainer/plan/buffer_list.h"
 #include "trainer/plan/hardware.h"
 
@@ -20,10 +20,8 @@ constexpr size_t stream_count = 6;
 // A point in a stream, meaningful to the device that recorded it. An empty one has passed.
 using Event = std::shared_ptr<const void>;
 
-struct Access {
-  ConstBytes bytes;
-  bool writes;
-};
+// A time at which a stream passed a point.
+using Timestamp = std::shared_ptr<const void>;
 
 // A rank's memory and streams. Calls return without waiting, but for `synchronize`. One thread makes them all.
 class Device {
@@ -31,6 +29,8 @@ class Device {
   using Caller = std::source_location;
 
   virtual ~Device() = default;
+
+  virtual DeviceKind kind() const = 0;
 
   // Once for each place. The memory lasts as long as the device, and its contents are undefined.
   virtual Bytes allocate(Place place, int64_t bytes) = 0;
@@ -50,6 +50,10 @@ class Device {
   }
   void synchronize(const Event& event, Caller caller = Caller::current()) { block_caller(event, caller); }
 
+  virtual Timestamp stamp(Stream stream) = 0;  // of `compute`
+  // Only once the caller has waited for later work of that stream.
+  virtual double seconds_between(const Timestamp& start, const Timestamp& end) const = 0;
+
   // The calling thread is about to use pinned or host memory directly.
   virtual void note_direct_access(Access /*access*/) {}
 
@@ -61,7 +65,19 @@ class Device {
   virtual void block_caller(const Event& event, Caller caller) = 0;
 };
 
-std::unique_ptr<Device> make_cpu_device();
-std::unique_ptr<Device> make_simulated_device(const RankHardware& hardware);
+struct DeviceSetup {
+  DeviceKind kind = DeviceKind::cpu;
+  RankHardware hardware;
+  int gpu = 0;  // among the visible ones
+  bool tf32 = false;
+  bool deterministic = false;
+  KernelNames distrusted;  // the reference runs in their place
+};
+
+std::unique_ptr<Device> make_device(const DeviceSetup& setup);
+
+std::unique_ptr<Device> make_cpu_device(const DeviceSetup& setup);
+std::unique_ptr<Device> make_cuda_device(const DeviceSetup& setup);
+std::unique_ptr<Device> make_simulated_device(const DeviceSetup& setup);
 
 }  // namespace ballast

@@ -6,9 +6,12 @@
 
 #include "io/error.h"
 #include "io/progress.h"
+#include "trainer/device/host_clock.h"
 #include "trainer/device/pages.h"
 #include "trainer/device/queued_kernels.h"
 #include "trainer/device/race_checker.h"
+#include "trainer/device/simulated_kernels.h"
+#include "trainer/kernels/reference.h"
 
 namespace ballast {
 namespace {
@@ -26,12 +29,20 @@ bool is_skipped(Device::Caller caller) {
   return skipped != nullptr && fmt::format("{}:{}", caller.file_name(), caller.line()).ends_with(skipped);
 }
 
-class SimulatedDevice final : public Device {
+// They show that a broken kernel is replaced by naming one, which then does nothing.
+KernelNames broken_kernels() {
+  const char* name = std::getenv("BALLAST_SIMULATED_BREAK_KERNEL");
+  return name == nullptr ? KernelNames() : KernelNames{name};
+}
+
+class SimulatedDevice final : public HostClockDevice {
  public:
-  explicit SimulatedDevice(const RankHardware& hardware)
-      : capacity_(hardware.device_capacity),
-        device_kernels_(make_queued_kernels(*this, Stream::compute, *hardware.processor)),
-        host_kernels_(make_queued_kernels(*this, Stream::host, *hardware.processor)) {}
+  explicit SimulatedDevice(const DeviceSetup& setup)
+      : capacity_(setup.hardware.device_capacity),
+        tuned_(setup),
+        checked_(faulty_, reference_kernels(), setup.distrusted) {}
+
+  DeviceKind kind() const override { return DeviceKind::simulated; }
 
   Bytes allocate(Place place, int64_t bytes) override {
     if (place == Place::device && bytes > capacity_)
@@ -44,7 +55,7 @@ class SimulatedDevice final : public Device {
   int64_t peak_bytes() const override { return std::ssize(arena(Place::device)); }
   std::optional<int64_t> touched_bytes() const override { return races_.touched_bytes(arena(Place::device)); }
 
-  Kernels& kernels(Stream stream) override { return stream == Stream::host ? *host_kernels_ : *device_kernels_; }
+  Kernels& kernels(Stream stream) override { return stream == Stream::host ? host_kernels_ : device_kernels_; }
 
   void copy(Stream stream, ConstBytes from, Bytes to) override {
     to = slice(to, 0, std::ssize(from));
@@ -132,14 +143,18 @@ class SimulatedDevice final : public Device {
   std::array<VectorClock, timeline_count> clocks_{};
   std::array<std::deque<Task>, stream_count> queues_;
   RaceChecker races_;
-  std::unique_ptr<Kernels> device_kernels_;
-  std::unique_ptr<Kernels> host_kernels_;
+  SimulatedKernels tuned_;
+  NotedKernels idle_;
+  SubstitutedKernels faulty_{tuned_, idle_, broken_kernels()};
+  SubstitutedKernels checked_;
+  QueuedKernels device_kernels_{*this, Stream::compute, checked_};
+  QueuedKernels host_kernels_{*this, Stream::host, tuned_};
 };
 
 }  // namespace
 
-std::unique_ptr<Device> make_simulated_device(const RankHardware& hardware) {
-  return std::make_unique<SimulatedDevice>(hardware);
+std::unique_ptr<Device> make_simulated_device(const DeviceSetup& setup) {
+  return std::make_unique<SimulatedDevice>(setup);
 }
 
 }  // namespace ballast

@@ -31,16 +31,22 @@ class Tile {
   }
 
   float* row(int64_t index) { return values_.data() + index * columns_; }
-  Matrix top(int64_t rows) { return matrix_of(values_.data(), rows, columns_); }
-  Matrix whole() { return top(rows_); }
+  Matrix rows(int64_t first, int64_t end) { return matrix_of(row(first), end - first, columns_); }
+  Matrix whole() { return rows(0, rows_); }
+  // Returns the part of the row that is left.
+  float* zero_outside(int64_t index, int64_t first, int64_t count) {
+    std::fill_n(row(index), first, 0.0F);
+    std::fill(row(index) + first + count, row(index + 1), 0.0F);
+    return row(index) + first;
+  }
 
   void set_product(ConstMatrix a, ConstMatrix b, Product product) {
     resize(a.rows, product.transpose_b ? b.rows : b.columns);
     gemm(a, b, whole(), product);
   }
-  // Adds the product of a's transpose and b to the first rows.
-  void add_transposed_product(ConstMatrix a, ConstMatrix b, float scale) {
-    gemm(a, b, top(a.columns), {.transpose_a = true, .scale = scale, .write = Write::add});
+  // Adds the product of a's transpose and b to the rows from `first`.
+  void add_transposed_product(int64_t first, ConstMatrix a, ConstMatrix b, float scale) {
+    gemm(a, b, rows(first, first + a.columns), {.transpose_a = true, .scale = scale, .write = Write::add});
   }
 
  private:
@@ -52,7 +58,7 @@ class Tile {
 struct Tiles {
   Tile keys, values, d_keys, d_values;  // a whole sample's
   Tile queries, outputs, d_outputs;     // a block's
-  Tile scores, d_scores;                // a block's rows, against the keys up to its end
+  Tile scores, d_scores;                // a block's rows, against the keys that any of them sees
 };
 
 struct Task {
@@ -62,8 +68,9 @@ struct Task {
   int64_t first_head;  // of the queries
   int64_t end_head;
   int64_t head_size;
+  int64_t window;
 
-  float scale() const { return 1 / std::sqrt(static_cast<float>(head_size)); }
+  int64_t first_key(int64_t token) const { return std::max<int64_t>(0, token + 1 - window); }
 
   template <typename View>
   View keys_of(View matrix) const {
@@ -86,7 +93,9 @@ void for_tasks(ConstMatrix q, ConstMatrix k, const AttentionSpec& spec, int64_t 
       const int64_t start = spec.sample_edges[index % samples];
       const int64_t length = spec.sample_edges[index % samples + 1] - start;
       const int64_t head = index / samples * heads;
-      work({start, length, head * k.columns / q.columns, head, head + heads, spec.head_size}, tiles);
+      work({start, length, head * k.columns / q.columns, head, head + heads, spec.head_size,
+            spec.window.value_or(length)},
+           tiles);
     }
   });
 }
@@ -101,18 +110,19 @@ void CpuKernels::attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y
     for (int64_t head = task.first_head; head < task.end_head; ++head) {
       for (int64_t first = 0; first < task.length; first += block) {
         const int64_t end = std::min(first + block, task.length);
+        const int64_t seen = task.first_key(first);
         tiles.queries.load(task.block_of(q, head, first));
-        tiles.scores.set_product(tiles.queries.whole(), tiles.keys.top(end),
-                                 {.transpose_b = true, .scale = task.scale()});
+        tiles.scores.set_product(tiles.queries.whole(), tiles.keys.rows(seen, end),
+                                 {.transpose_b = true, .scale = spec.scale});
         for (int64_t token = first; token < end; ++token) {
-          float* scores = tiles.scores.row(token - first);
-          const float largest = vector::max(scores, token + 1);
-          const float sum = vector::exponentiate(scores, largest, scores, token + 1);
-          vector::affine(scores, 1 / sum, 0, scores, token + 1);
-          std::fill(scores + token + 1, scores + end, 0.0F);
+          const int64_t count = token + 1 - task.first_key(token);
+          float* scores = tiles.scores.zero_outside(token - first, task.first_key(token) - seen, count);
+          const float largest = vector::max(scores, count);
+          const float sum = vector::exponentiate(scores, largest, scores, count);
+          vector::affine(scores, 1 / sum, 0, scores, count);
           *reinterpret_cast<float*>(log_sums.at(task.start + token, head)) = largest + std::log(sum);
         }
-        gemm(tiles.scores.whole(), tiles.values.top(end), task.block_of(y, head, first), {});
+        gemm(tiles.scores.whole(), tiles.values.rows(seen, end), task.block_of(y, head, first), {});
       }
     }
   });
@@ -130,27 +140,27 @@ void CpuKernels::attention_backward(ConstMatrix q, ConstMatrix k, ConstMatrix v,
     for (int64_t head = task.first_head; head < task.end_head; ++head) {
       for (int64_t first = 0; first < task.length; first += block) {
         const int64_t end = std::min(first + block, task.length);
+        const int64_t seen = task.first_key(first);
         tiles.queries.load(task.block_of(q, head, first));
         tiles.outputs.load(task.block_of(y, head, first));
         tiles.d_outputs.load(task.block_of(dy, head, first));
-        tiles.scores.set_product(tiles.queries.whole(), tiles.keys.top(end),
-                                 {.transpose_b = true, .scale = task.scale()});
-        tiles.d_scores.set_product(tiles.d_outputs.whole(), tiles.values.top(end), {.transpose_b = true});
+        tiles.scores.set_product(tiles.queries.whole(), tiles.keys.rows(seen, end),
+                                 {.transpose_b = true, .scale = spec.scale});
+        tiles.d_scores.set_product(tiles.d_outputs.whole(), tiles.values.rows(seen, end), {.transpose_b = true});
         for (int64_t token = first; token < end; ++token) {
           const int64_t row = token - first;
-          float* weights = tiles.scores.row(row);
-          float* d_scores = tiles.d_scores.row(row);
+          const int64_t count = token + 1 - task.first_key(token);
+          float* weights = tiles.scores.zero_outside(row, task.first_key(token) - seen, count);
+          float* d_scores = tiles.d_scores.zero_outside(row, task.first_key(token) - seen, count);
           const float log_sum = *reinterpret_cast<const float*>(log_sums.at(task.start + token, head));
           const float expected = vector::dot(tiles.outputs.row(row), tiles.d_outputs.row(row), task.head_size);
-          vector::exponentiate(weights, log_sum, weights, token + 1);
-          vector::affine(d_scores, 1, -expected, d_scores, token + 1);
-          vector::multiply(d_scores, weights, d_scores, token + 1);
-          std::fill(weights + token + 1, weights + end, 0.0F);
-          std::fill(d_scores + token + 1, d_scores + end, 0.0F);
+          vector::exponentiate(weights, log_sum, weights, count);
+          vector::affine(d_scores, 1, -expected, d_scores, count);
+          vector::multiply(d_scores, weights, d_scores, count);
         }
-        tiles.d_values.add_transposed_product(tiles.scores.whole(), tiles.d_outputs.whole(), 1);
-        tiles.d_keys.add_transposed_product(tiles.d_scores.whole(), tiles.queries.whole(), task.scale());
-        gemm(tiles.d_scores.whole(), tiles.keys.top(end), task.block_of(dq, head, first), {.scale = task.scale()});
+        tiles.d_values.add_transposed_product(seen, tiles.scores.whole(), tiles.d_outputs.whole(), 1);
+        tiles.d_keys.add_transposed_product(seen, tiles.d_scores.whole(), tiles.queries.whole(), spec.scale);
+        gemm(tiles.d_scores.whole(), tiles.keys.rows(seen, end), task.block_of(dq, head, first), {.scale = spec.scale});
       }
     }
     tiles.d_keys.store(task.keys_of(dk));

@@ -5,7 +5,7 @@
 namespace ballast {
 
 // The tuned kernels of the host. They finish before they return.
-class CpuKernels final : public Kernels {
+class CpuKernels : public Kernels {
  public:
   void convert(ConstMatrix from, Matrix to) override;
   void dequantize(Quantization format, ConstBytes blocks, Matrix to) override;

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -9,6 +11,10 @@
 #include "trainer/kernels/matrix.h"
 
 namespace ballast {
+
+// GELU's tanh form is x * sigmoid(gelu_linear * x + gelu_cubic * x^3).
+constexpr float gelu_linear = 1.5957691216057308F;
+constexpr float gelu_cubic = gelu_linear * 0.044715F;
 
 enum class Write { replace, add };
 
@@ -33,6 +39,8 @@ struct RotarySpec {
 struct AttentionSpec {
   int64_t head_size;
   std::vector<int32_t> sample_edges;  // from 0 to the number of tokens
+  std::optional<int64_t> window;      // a token sees this many, itself included
+  float scale = 1 / std::sqrt(static_cast<float>(head_size));
 };
 
 struct DropoutSpec {

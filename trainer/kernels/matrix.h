@@ -45,7 +45,7 @@ struct MatrixView {
   MatrixView(std::span<Byte> buffer, NumberType number_type)
       : MatrixView(buffer, number_type, 1, std::ssize(buffer) / size_of(number_type)) {}
   template <typename Other>
-  MatrixView(const MatrixView<Other>& other)
+  constexpr MatrixView(const MatrixView<Other>& other)
       : data(other.data), type(other.type), rows(other.rows), columns(other.columns), stride(other.stride) {}
 
   bool empty() const { return rows == 0 || columns == 0; }

@@ -61,10 +61,6 @@ HWY_INLINE Vector exp(Vector x) {
 
 HWY_INLINE Vector sigmoid(Vector x) { return all(1) / (all(1) + exp(hn::Neg(x))); }
 
-// GELU's tanh form is x * sigmoid(gelu_linear * x + gelu_cubic * x^3).
-constexpr float gelu_linear = 1.5957691216057308F;
-constexpr float gelu_cubic = gelu_linear * 0.044715F;
-
 HWY_INLINE Vector gelu_gate(Vector x) { return sigmoid(x * hn::MulAdd(x * x, all(gelu_cubic), all(gelu_linear))); }
 
 template <typename Half>

@@ -36,7 +36,7 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index) {
   const auto append = [&](Array array, int64_t value) {
     staging[array * tokens + sizes[array]++] = static_cast<int32_t>(value);
   };
-  AttentionSpec attention{rank_.job.model.head_size, {0}};
+  AttentionSpec attention{rank_.job.model.head_size, {0}, rank_.job.model.window};
   for (const PlacedRow& row : rows) {
     int64_t key = row.place * rank_.job.config.data.sequence_len;
     for (const Sample& sample : row.samples) {

@@ -150,6 +150,17 @@ void refuse_to_start(const Job& job, const Plan& plan) {
   throw Error(ExitStatus::does_not_fit, message);
 }
 
+std::optional<double> gain_over_even_split(const Job& job, const Plan& plan) {
+  const auto are_equal = [](const std::vector<double>& shares) {
+    return std::ranges::min(shares) == std::ranges::max(shares);
+  };
+  if (!plan.fits() || (are_equal(plan.division->batch_shares) && are_equal(plan.division->state_shares))) return {};
+  Job even = job;
+  even.config.tuning.batch_shares = even.config.tuning.state_shares = std::vector<double>(job.hardware.ranks.size(), 1);
+  const Plan even_plan = make_plan(even);
+  return even_plan.fits() ? even_plan.step_seconds / plan.step_seconds : std::numeric_limits<double>::infinity();
+}
+
 std::string retune_hint(const Job& job, const Plan& plan) {
   Job free = job;
   free.config.tuning = {};

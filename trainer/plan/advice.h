@@ -13,6 +13,10 @@ std::vector<std::string> remedies(const Job& job);
 // Says by how much the job doesn't fit, and what would. Throws an Error with the status does_not_fit.
 [[noreturn]] void refuse_to_start(const Job& job, const Plan& plan);
 
+// How many times as fast the plan is as one with equal shares, by the estimate; infinite if that one doesn't fit. None
+// if the shares are equal.
+std::optional<double> gain_over_even_split(const Job& job, const Plan& plan);
+
 // For a job that fits: a sentence, if --retune would make it clearly faster. Else empty.
 std::string retune_hint(const Job& job, const Plan& plan);
 

@@ -4,6 +4,7 @@
 
 #include "checkpoint/shard_writer.h"
 #include "io/model/quantized.h"
+#include "trainer/plan/attention_scratch.h"
 
 namespace ballast {
 namespace {
@@ -108,13 +109,13 @@ StateBuffers add_state(BufferList& list, const Job& job, const Settings& setting
   return state;
 }
 
-// What a GPU's attention operators allocate in their backward pass: their outputs, an fp32 query gradient with 128
-// spare tokens for each of up to 64 samples in a call, and keys and values expanded to every query head.
-int64_t gpu_attention_bytes(const Architecture& model, int64_t tokens, int64_t number_bytes) {
-  const int64_t width = model.heads * model.head_size;
-  const int64_t spare = 128 * std::min<int64_t>(64, tokens / 2);
-  const int64_t copies = model.heads == model.kv_heads ? 3 : 5;
-  return (tokens + spare) * (width + model.heads) * float_bytes + copies * tokens * width * number_bytes;
+// For as many whole rows as keep a GPU busy. A micro-batch of more, or of many short samples, takes several calls.
+int64_t gpu_attention_bytes(const Job& job, int rank, int64_t micro_batch_rows) {
+  const int64_t length = job.config.data.sequence_len;
+  const int64_t rows = std::clamp<int64_t>(8192 / length, 1, micro_batch_rows);
+  const AttentionShape shape(job.model.heads, job.model.kv_heads, job.model.head_size, job.compute_type(rank),
+                             job.hardware.ranks[rank].processor->capability, job.config.deterministic);
+  return attention_scratch_bytes(shape, {rows * length, rows, length});
 }
 
 // The elements of the largest matrix of a block that the rank converts before use.
@@ -193,7 +194,7 @@ ActivationBuffers add_activations(BufferList& list, const Job& job, const Settin
   }
   if (!on_cpu)
     it.attention_workspace =
-        list.add("attention scratch", Place::device, gpu_attention_bytes(model, tokens, size_of(compute)));
+        list.add("attention scratch", Place::device, gpu_attention_bytes(job, rank, workload.micro_batch_rows));
   name = "expanded weights";
   it.expanded_weights = add(largest_to_expand(job, rank));
 
@@ -205,19 +206,23 @@ ActivationBuffers add_activations(BufferList& list, const Job& job, const Settin
   return it;
 }
 
-void add_allowances(BufferList& list, const Job& job, int rank) {
+void add_allowances(BufferList& list, const Job& job, int rank, const ShardGroups& groups) {
   int64_t arrays = 0;  // at most: the weights, two moments and their scales
   for (const Segment& segment : job.parameters.segments)
     arrays += segment.trainable ? 5 * std::ssize(segment.tensors) : 0;
   list.allow("loading and saving", Place::host, checkpoint::shard_writer_bytes(arrays));
   if (job.hardware.kind == DeviceKind::cuda) {
-    list.allow("CUDA context", Place::device, 640 * mebibyte);
-    list.allow("cuBLAS", Place::device, 64 * mebibyte);
-    list.allow("NCCL", Place::device, job.hardware.rank_count() > 1 ? 512 * mebibyte : 0);
+    list.allow("CUDA context", Place::device, cuda_context_bytes);
+    list.allow("cuBLAS and kernels", Place::device, blas_workspace_bytes + partial_sum_bytes + 144 * mebibyte);
+    // One communicator over all the ranks, and one more for a node's.
+    const int ranks = job.hardware.rank_count();
+    const int communicators =
+        (ranks > 1 ? 1 : 0) + (groups.trainable.size() > 1 && groups.trainable.size() < ranks ? 1 : 0);
+    list.allow("NCCL", Place::device, communicators * 512 * mebibyte);
     list.allow("process and libraries", Place::host, 2048 * mebibyte);
     return;
   }
-  list.allow("process and libraries", Place::host, 224 * mebibyte);
+  list.allow("process and libraries", Place::host, BALLAST_PROCESS_MEBIBYTES * mebibyte);
   const int64_t attention = job.config.data.sequence_len * (4 * job.model.head_size + 2 * cpu_attention_block);
   list.allow("CPU kernels", Place::host, job.hardware.ranks[rank].threads * (attention * float_bytes + 16 * mebibyte));
 }
@@ -230,8 +235,10 @@ RankBuffers::RankBuffers(const Job& job, const Settings& settings, int rank, con
       activations(add_activations(list, job, settings, rank, workload)),
       staging(list.add("loading and saving", Place::pinned, staging_bytes)),
       network_staging(list.add("network", Place::host, job.hardware.rank_count() > 1 ? staging_bytes : 0)),
+      probe(list.add("network", Place::device,
+                     job.hardware.rank_count() > 1 ? probe_bytes(job.hardware.rank_count()) : 0)),
       device_is_host(job.hardware.kind != DeviceKind::cuda) {
-  add_allowances(list, job, rank);
+  add_allowances(list, job, rank, groups);
 }
 
 int64_t RankBuffers::host_bytes() const {

@@ -60,7 +60,7 @@ struct RankBuffers {
   BufferList list;
   StateBuffers state;
   ActivationBuffers activations;
-  Buffer staging, network_staging;
+  Buffer staging, network_staging, probe;
   bool device_is_host;
 };
 

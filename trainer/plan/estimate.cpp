@@ -6,7 +6,6 @@ namespace ballast {
 namespace {
 
 constexpr double share_of_peak = 0.55;
-constexpr double network_rate = 12.5e9;  // between nodes: 100 Gbit/s
 constexpr double host_optimizer_rate = 15e9;
 constexpr double optimizer_bytes_per_weight = 30;
 constexpr double exposed_share = 0.15;  // of the work that overlaps with the longest
@@ -52,7 +51,7 @@ double StepModel::compute_seconds(const Settings& settings, int rank, const Work
   const double passes = job_.config.lora ? 2 : 3;
   const double each_token = real(model.layers) * (passes * (projections + inner + down) + 3.5 * attention) +
                             real(settings.recomputed_blocks) * (projections + inner + attention) + passes * head;
-  return each_token * real(workload.rows * length);
+  return each_token * real(workload.paced_rows * length);
 }
 
 double StepModel::seconds(const Settings& settings, int rank, const ShardGroups& groups,
@@ -64,12 +63,12 @@ double StepModel::seconds(const Settings& settings, int rank, const ShardGroups&
   const double gathers = settings.keep_gathered ? 1 : 2 * waves;
   const double frozen_gathers = settings.keep_gathered ? 0 : gathers;
   const auto exchange = [&](const ShardGroup& group, double bytes) {
-    return group.size() == 1 ? 0 : bytes / (group.spans_nodes() ? network_rate : processor.peer_link_rate);
+    return group.size() == 1 ? 0 : bytes / (group.spans_nodes() ? processor.network_rate : processor.peer_link_rate);
   };
 
   double network = exchange(groups.frozen, frozen_gathers * frozen_bytes_) +
                    exchange(groups.trainable, gathers * weight_bytes + waves * gradient_bytes);
-  if (groups.trainable.size() < job_.hardware.rank_count()) network += 2 * gradient_bytes / network_rate;
+  if (groups.trainable.size() < job_.hardware.rank_count()) network += 2 * gradient_bytes / processor.network_rate;
 
   const double own = groups.trainable.fraction();
   double bus_bytes = 0;

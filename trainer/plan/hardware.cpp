@@ -1,7 +1,6 @@
 #include "trainer/plan/hardware.h"
 
 #include <algorithm>
-#include <array>
 
 #include "io/error.h"
 #include "trainer/plan/machine.h"
@@ -9,53 +8,53 @@
 namespace ballast {
 namespace {
 
-constexpr int64_t mebibyte = int64_t{1} << 20;
 constexpr int max_ranks = 65536;
 
-// Usable memory is what CUDA reports as the total, which is less than the size in the name.
-constexpr auto gpus = std::to_array<Processor>({
-    {"v100-16gb", 16140 * mebibyte, false, 125e12, 15.7e12, 900e9, 12e9, 120e9},
-    {"v100-32gb", 32490 * mebibyte, false, 125e12, 15.7e12, 900e9, 12e9, 120e9},
-    {"a100-40gb", 40320 * mebibyte, true, 312e12, 19.5e12, 1555e9, 24e9, 230e9},
-    {"a100-80gb", 81030 * mebibyte, true, 312e12, 19.5e12, 2039e9, 24e9, 230e9},
-    {"h100-80gb", 80990 * mebibyte, true, 989e12, 67e12, 3350e9, 48e9, 360e9},
-    {"h200", 143070 * mebibyte, true, 989e12, 67e12, 4800e9, 48e9, 360e9},
-    {"a10", 22500 * mebibyte, true, 125e12, 31.2e12, 600e9, 24e9, 12e9},
-    {"l40s", 45370 * mebibyte, true, 362e12, 91.6e12, 864e9, 24e9, 12e9},
-    {"rtx3090", 24120 * mebibyte, true, 71e12, 35.6e12, 936e9, 24e9, 8e9},
-    {"rtx4090", 24080 * mebibyte, true, 165e12, 82.6e12, 1008e9, 24e9, 8e9},
-});
-
-constexpr Processor cpu_core{"cpu", 0, false, 100e9, 100e9, 10e9, 10e9, 5e9};
+const Processor* cpu_core() { return interned({"cpu", 0, 0, 100e9, 100e9, 10e9, 10e9, 5e9}); }
 
 const Processor* find_gpu(const Config& config, std::string_view key, std::string name) {
   std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
   if (name == "h100") name = "h100-80gb";
-  if (const auto* found = std::ranges::find(gpus, name, &Processor::name); found != gpus.end()) return found;
+  const std::vector<Processor>& gpus = known_gpus();
+  if (const auto found = std::ranges::find(gpus, name, &Processor::name); found != gpus.end()) return interned(*found);
   std::string known;
   for (const Processor& gpu : gpus) known += fmt::format("{}{}", known.empty() ? "" : ", ", gpu.name);
   throw InputError("{}: {}: \"{}\" isn't a known GPU. Choose the nearest of {}, and give its size in device_memory.",
                    text_of(config.file), key, name, known);
 }
 
-void apply_memory_caps(const Config& config, Hardware& hardware) {
+// A real GPU has no more than is free. One that is described or simulated is as large as the user says.
+void apply_memory_caps(const Config& config, Hardware& hardware, bool real_gpus) {
   const std::vector<int64_t>& caps = config.hardware.device_memory;
   check_list_length(config, "device_memory", caps.size(), hardware.rank_count(), true);
   if (caps.empty()) return;
-  for (size_t rank = 0; rank < hardware.ranks.size(); ++rank)
-    hardware.ranks[rank].device_capacity = caps[rank % caps.size()];
+  for (size_t rank = 0; rank < hardware.ranks.size(); ++rank) {
+    int64_t& capacity = hardware.ranks[rank].device_capacity;
+    capacity = real_gpus ? std::min(capacity, caps[rank % caps.size()]) : caps[rank % caps.size()];
+  }
 }
 
-DeviceKind device_at_hand(const Config& config) {
-  if (config.hardware.device == DeviceKind::cuda || (!config.hardware.device && was_given_gpus()))
-    throw InputError(
-        "{}: device: {}, but this build of Ballast has no CUDA. Set `device: cpu` to train on the CPU, or "
-        "`device: simulated` to rehearse a GPU job.",
-        text_of(config.file), config.hardware.device ? "is cuda" : "is auto and the job has GPUs");
-  return config.hardware.device.value_or(DeviceKind::cpu);
+RankHardware real_gpu(const Config& config, const RankHost& host, const std::vector<RankHost>& hosts) {
+  const Gpu& gpu = *host.gpu;
+  if (gpu.capability < 70) refuse_gpus(config, gpu.name + " is older than the V100, the oldest that Ballast serves");
+  const auto users = std::ranges::count_if(hosts, [&](const RankHost& other) { return other.gpu->id == gpu.id; });
+  // Rounded, so that like GPUs get like plans.
+  constexpr int64_t step = int64_t{64} << 20;
+  return {processor_of(gpu), std::max(step, std::min(gpu.free_bytes, gpu.total_bytes) / users / step * step), host.node,
+          host.threads};
 }
 
 }  // namespace
+
+DeviceKind device_at_hand(const Config& config) {
+  return config.hardware.device.value_or(was_given_gpus() ? DeviceKind::cuda : DeviceKind::cpu);
+}
+
+void refuse_gpus(const Config& config, std::string_view reason) {
+  throw InputError("{}: {}, but {}. Or set `device: cpu` to train on the CPU, or `device: simulated` to rehearse.",
+                   text_of(config.file), config.hardware.device ? "`device` is cuda" : "the job was given GPUs",
+                   reason);
+}
 
 std::string_view name_of(DeviceKind kind) {
   if (kind == DeviceKind::cpu) return "cpu";
@@ -82,7 +81,7 @@ Hardware cluster_hardware(const Config& config) {
       throw InputError("{}: cluster.nodes is past the limit of {} ranks. Check count and gpus.", text_of(config.file),
                        max_ranks);
     const bool on_cpu = hardware.kind == DeviceKind::cpu;
-    const Processor* processor = on_cpu ? &cpu_core : find_gpu(config, "cluster.nodes.gpu", group.gpu);
+    const Processor* processor = on_cpu ? cpu_core() : find_gpu(config, "cluster.nodes.gpu", group.gpu);
     for (int64_t node = 0; node < group.count; ++node) {
       const RankHardware rank{processor, on_cpu ? group.host_memory : processor->usable_bytes,
                               static_cast<int>(hardware.node_memory.size())};
@@ -90,23 +89,27 @@ Hardware cluster_hardware(const Config& config) {
       hardware.node_memory.push_back(group.host_memory);
     }
   }
-  apply_memory_caps(config, hardware);
+  apply_memory_caps(config, hardware, false);
   return hardware;
 }
 
 Hardware hardware_at_hand(const Config& config, const std::vector<RankHost>& hosts) {
-  Hardware hardware{.kind = device_at_hand(config)};
+  Hardware hardware{.kind = hosts.front().gpu ? DeviceKind::cuda : device_at_hand(config)};
   const std::vector<std::string>& names = config.hardware.simulated_gpu;
   const bool simulated = hardware.kind == DeviceKind::simulated;
   if (simulated) check_list_length(config, "simulated_gpu", names.size(), static_cast<int>(hosts.size()), true);
   for (size_t rank = 0; rank < hosts.size(); ++rank) {
     const RankHost& host = hosts[rank];
     if (host.node == std::ssize(hardware.node_memory)) hardware.node_memory.push_back(host.node_memory);
-    const Processor* processor = simulated ? find_gpu(config, "simulated_gpu", names[rank % names.size()]) : &cpu_core;
+    if (host.gpu) {
+      hardware.ranks.push_back(real_gpu(config, host, hosts));
+      continue;
+    }
+    const Processor* processor = simulated ? find_gpu(config, "simulated_gpu", names[rank % names.size()]) : cpu_core();
     const int64_t capacity = simulated ? processor->usable_bytes : hardware.node_memory[host.node];
     hardware.ranks.push_back({processor, capacity, host.node, host.threads});
   }
-  apply_memory_caps(config, hardware);
+  apply_memory_caps(config, hardware, hardware.kind == DeviceKind::cuda);
   return hardware;
 }
 

@@ -5,20 +5,9 @@
 #include <vector>
 
 #include "io/config/config.h"
+#include "trainer/plan/gpus.h"
 
 namespace ballast {
-
-// A kind of GPU, or a CPU core. The rates are the makers' peaks, and serve only the estimate of a step's time.
-struct Processor {
-  std::string_view name;
-  int64_t usable_bytes;
-  bool has_bf16;
-  double half_flops;
-  double fp32_flops;
-  double memory_rate;  // bytes a second, like the two below
-  double host_link_rate;
-  double peer_link_rate;
-};
 
 struct RankHardware {
   const Processor* processor = nullptr;
@@ -33,6 +22,7 @@ struct Hardware {
   DeviceKind kind = DeviceKind::cpu;
   std::vector<RankHardware> ranks;
   std::vector<int64_t> node_memory;
+  bool calibrated = false;  // some rates were measured
 
   int rank_count() const { return static_cast<int>(ranks.size()); }
 };
@@ -42,6 +32,7 @@ struct RankHost {
   int node = 0;
   int threads = 1;
   int64_t node_memory = 0;
+  std::optional<Gpu> gpu;
 };
 
 std::string_view name_of(DeviceKind kind);
@@ -49,7 +40,13 @@ std::string_view name_of(DeviceKind kind);
 // The nodes that `cluster` describes.
 Hardware cluster_hardware(const Config& config);
 
-// The given processes, with the devices that the config asks for.
+// What the config asks for; or with `device: auto`, CUDA if this process was given GPUs.
+DeviceKind device_at_hand(const Config& config);
+
+// For a job that needs GPUs, and can't use them.
+[[noreturn]] void refuse_gpus(const Config& config, std::string_view reason);
+
+// The given processes, on their GPUs if they have them.
 Hardware hardware_at_hand(const Config& config, const std::vector<RankHost>& hosts);
 
 // How many ranks the config's lists are written for: 1 if it has none.

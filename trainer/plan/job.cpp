@@ -5,7 +5,7 @@
 namespace ballast {
 namespace {
 
-bool has_bf16(const RankHardware& rank) { return rank.processor->has_bf16; }
+bool has_bf16(const RankHardware& rank) { return rank.processor->has_bf16(); }
 
 NumberType choose_storage(const Config& config, const Hardware& hardware) {
   const bool on_cpu = hardware.kind == DeviceKind::cpu;
@@ -40,6 +40,10 @@ NumberType Job::compute_type(int rank) const {
 
 bool Job::expands(Format format, int rank) const {
   return hardware.kind == DeviceKind::cpu ? format.quantization != Quantization::none : !format.is(compute_type(rank));
+}
+
+bool Job::rebalances() const {
+  return hardware.rank_count() > 1 && config.tuning.batch_shares.empty() && !config.deterministic;
 }
 
 bool Job::scales_loss() const {

@@ -19,6 +19,7 @@ struct Job {
   NumberType compute_type(int rank) const;
   // Whether a matrix in this format is converted before the rank multiplies by it. A CPU's product widens as it reads.
   bool expands(Format format, int rank) const;
+  bool rebalances() const;   // rows may move between ranks, as their speeds turn out
   bool scales_loss() const;  // some rank computes in fp16
   // What the user should know about how the config was taken.
   std::vector<std::string> notices() const;

@@ -9,6 +9,14 @@ constexpr int64_t buffer_alignment = 256;
 constexpr int64_t staging_bytes = int64_t{4} << 20;  // loading and saving move this much at a time
 constexpr int64_t cpu_attention_block = 128;         // queries whose scores a thread holds at once
 
+// On a GPU, outside the arena.
+constexpr int64_t cuda_context_bytes = int64_t{640} << 20;
+constexpr int64_t blas_workspace_bytes = int64_t{32} << 20;
+constexpr int64_t partial_sum_bytes = int64_t{16} << 20;
+
+// For the check of the collectives at the start.
+constexpr int64_t probe_bytes(int64_t ranks) { return 2 * ranks * int64_t{sizeof(float)}; }
+
 constexpr int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
 constexpr int64_t round_up(int64_t total, int64_t part) { return divide_up(total, part) * part; }
 

@@ -17,7 +17,7 @@ constexpr double memory_exponent = 0.043;
 struct Candidate {
   Settings settings;
   std::shared_ptr<const Division> division;
-  double least_weight = 0;  // of its memory, with the settings at their leanest
+  double least_weight = 0;  // what its seconds are multiplied by, with the least memory
   double least_cost = 0;    // that, times the seconds with as few blocks recomputed as the config allows
 };
 
@@ -52,8 +52,10 @@ class Search {
     for (const Candidate& candidate : candidates_) {
       if (candidate.least_cost >= best_cost_) break;
       std::optional<Plan> plan = with_least_recomputation(candidate);
-      if (!plan || plan->step_seconds * memory_weight(*plan) >= best_cost_) continue;
-      best_cost_ = plan->step_seconds * memory_weight(*plan);
+      if (!plan) continue;
+      const double cost = plan->step_seconds * memory_weight(*plan) * rigidity(plan->settings);
+      if (cost >= best_cost_) continue;
+      best_cost_ = cost;
       best = std::move(plan);
     }
     return best ? *best : *nearest_;
@@ -67,6 +69,12 @@ class Search {
  private:
   int64_t fewest_recomputed() const { return tuning_.gradient_checkpointing.value_or(false) ? job_.model.layers : 0; }
   int64_t most_recomputed() const { return tuning_.gradient_checkpointing.value_or(true) ? job_.model.layers : 0; }
+
+  // A wave of under four rows can't be dealt unevenly enough to relieve a straggler, which is worth a little time.
+  double rigidity(const Settings& settings) const {
+    const int64_t rows = std::min<int64_t>(4, settings.micro_batch_size * settings.wave_size);
+    return job_.rebalances() ? 1 + 0.2 / static_cast<double>(rows) : 1;
+  }
 
   // Each way to place the state, with the other settings at their leanest.
   std::vector<Settings> placements() const {
@@ -140,7 +148,7 @@ class Search {
     const std::shared_ptr<const Division> division = divide(lean);
     Plan leanest = plan_of(lean, division);
     const bool fits = leanest.fits();
-    const double weight = memory_weight(leanest);
+    const double least_memory = memory_weight(leanest);
     if (!nearest_ || shortfall(leanest) < shortfall(*nearest_)) nearest_ = std::move(leanest);
     if (!fits) return;
 
@@ -154,6 +162,7 @@ class Search {
           settings.wave_size = wave;
           for (const int64_t tile : tiles(rows)) {
             settings.mlp_tile_tokens = tile;
+            const double weight = least_memory * rigidity(settings);
             candidates_.push_back({settings, division, weight, weight * seconds_of(settings, *division)});
           }
         }

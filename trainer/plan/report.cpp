@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
@@ -159,11 +160,15 @@ std::string plan_table(const Job& job, const Plan& plan, std::optional<int64_t> 
                       format_bytes(disk.each_bytes), disk.each_files, format_bytes(disk.total_bytes()), disk.at_once);
   if (!plan.fits()) return text + "It doesn't fit.\n";
   const int64_t counted = steps.value_or(1000);
-  text +=
-      fmt::format("Estimate, not measured: {:.3g} s a step, {:.2f} hours for {} {} steps\nIt fits.", plan.step_seconds,
-                  plan.step_seconds * static_cast<double>(counted) / 3600, steps ? "all" : "each", counted);
+  text += fmt::format("Estimate, from {} rates: {:.3g} s a step, {:.2f} hours for {} {} steps\n",
+                      job.hardware.calibrated ? "the doctor's" : "nominal", plan.step_seconds,
+                      plan.step_seconds * static_cast<double>(counted) / 3600, steps ? "all" : "each", counted);
+  if (const std::optional<double> gain = gain_over_even_split(job, plan))
+    text += std::isinf(*gain)
+                ? "With equal shares it wouldn't fit.\n"
+                : fmt::format("The shares make it {:.1f} times as fast as equal ones (an estimate).\n", *gain);
   const std::string hint = retune_hint(job, plan);
-  return text + (hint.empty() ? "" : " " + hint) + "\n";
+  return text + "It fits." + (hint.empty() ? "" : " " + hint) + "\n";
 }
 
 std::string plan_json(const Job& job, const Plan& plan, std::optional<int64_t> steps) {
@@ -173,13 +178,18 @@ std::string plan_json(const Job& job, const Plan& plan, std::optional<int64_t> s
                      {"host_bytes", plan.node_bytes(node)},
                      {"host_capacity_bytes", job.hardware.node_memory[node]}});
   const DiskNeeds disk = disk_needs(job, plan);
+  const std::optional<double> gain = gain_over_even_split(job, plan);
   const Json hours = steps ? Json(plan.step_seconds * static_cast<double>(*steps) / 3600) : Json();
   const Json report = {{"fits", plan.fits()},
                        {"device_shortfall_bytes", plan.device_shortfall},
                        {"host_shortfall_bytes", plan.host_shortfall},
                        {"remedies", plan.fits() ? std::vector<std::string>() : remedies(job)},
                        {"settings", settings_json(job, plan.settings)},
-                       {"estimate", {{"step_seconds", plan.step_seconds}, {"total_hours", hours}}},
+                       {"estimate",
+                        {{"step_seconds", plan.step_seconds},
+                         {"total_hours", hours},
+                         {"calibrated", job.hardware.calibrated},
+                         {"gain_over_even_split", gain && !std::isinf(*gain) ? Json(*gain) : Json()}}},
                        {"disk",
                         {{"checkpoint_bytes", disk.each_bytes},
                          {"checkpoint_files", disk.each_files},

@@ -21,19 +21,25 @@ struct Settings {
   int64_t mlp_tile_tokens = 0;
 };
 
-// How a rank's rows of a whole global batch are cut up. A rank with fewer rows than the busiest has smaller waves, so
-// that it keeps pace through all of them.
+// A rank spreads its rows evenly over the waves, so that it keeps pace with the others through all of them.
+constexpr int64_t rows_in_wave(int64_t rows, int64_t waves, int64_t wave) {
+  return rows / waves + (wave < rows % waves ? 1 : 0);
+}
+
+// How a rank's rows of a whole global batch are cut up. A rank with fewer rows than the busiest has smaller waves.
 struct Workload {
   Workload(const Settings& settings, int64_t own_rows, int64_t most_rows)
       : rows(own_rows),
-        micro_batch_rows(std::min(settings.micro_batch_size, rows)),
         waves(divide_up(most_rows, settings.micro_batch_size * settings.wave_size)),
-        wave_size(divide_up(rows, settings.micro_batch_size * waves)) {}
+        micro_batch_rows(std::min(settings.micro_batch_size, divide_up(rows, waves))),
+        wave_size(divide_up(rows, settings.micro_batch_size * waves)),
+        paced_rows(rows == most_rows ? rows : waves * divide_up(rows, waves)) {}
 
   int64_t rows;
-  int64_t micro_batch_rows;
   int64_t waves;
+  int64_t micro_batch_rows;
   int64_t wave_size;
+  int64_t paced_rows;  // with those whose time it spends waiting, in waves that its own don't fill
 };
 
 }  // namespace ballast

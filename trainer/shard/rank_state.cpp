@@ -21,9 +21,14 @@ RankState::RankState(const World& ranks, const Job& planned_job, const Plan& job
       compute_type(job.compute_type(world.rank())),
       device(own_device),
       memory(allocate_together(world, device, buffers)),
-      frozen_ranks(world.communicator(groups.frozen.leader(), device, memory[buffers.network_staging])),
-      trainable_ranks(world.communicator(groups.trainable.leader(), device, memory[buffers.network_staging])),
-      all_ranks(world.communicator(0, device, memory[buffers.network_staging])) {
+      all_ranks(world.communicator(0, device, memory[buffers.network_staging])),
+      // Each communicator takes memory on a GPU, so groups that are the same share one.
+      trainable_ranks(groups.trainable.size() == world.size()
+                          ? all_ranks
+                          : world.communicator(groups.trainable.leader(), device, memory[buffers.network_staging])),
+      frozen_ranks(settings.sharding == Sharding::replicate_frozen
+                       ? world.communicator(groups.frozen.leader(), device, memory[buffers.network_staging])
+                       : trainable_ranks) {
   for (int index = 0; index < job.parameters.segment_count(); ++index) {
     const Segment& segment = job.parameters.segments[index];
     const ShardGroup& group = groups.of(segment);

@@ -52,7 +52,7 @@ struct RankState {
   Device& device;
   Memory memory;
   std::vector<Shard> shards;  // one for each segment
-  std::unique_ptr<Communicator> frozen_ranks, trainable_ranks, all_ranks;
+  std::shared_ptr<Communicator> all_ranks, trainable_ranks, frozen_ranks;
 };
 
 }  // namespace ballast

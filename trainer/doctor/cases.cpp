@@ -1,4 +1,4 @@
-#include "tests/kernels/cases.h"
+#include "trainer/doctor/cases.h"
 
 #include <fmt/format.h>
 
@@ -7,10 +7,11 @@
 #include <cstring>
 
 #include "io/model/quantized.h"
-#include "tests/kernels/reference.h"
+#include "trainer/kernels/reference.h"
+#include "trainer/plan/attention_scratch.h"
 #include "trainer/plan/limits.h"
 
-namespace ballast::test {
+namespace ballast::doctor {
 namespace {
 
 using Cases = std::vector<Case>;
@@ -172,22 +173,37 @@ void add_dropout(Cases& cases) {
   });
 }
 
+// Enough for either operator on the longest sample and little more, so that a GPU needs several calls.
+int64_t workspace_bytes(int64_t heads, int64_t key_heads, NumberType type, const AttentionSpec& spec) {
+  int64_t longest = 0;
+  for (size_t end = 1; end < spec.sample_edges.size(); ++end)
+    longest = std::max<int64_t>(longest, spec.sample_edges[end] - spec.sample_edges[end - 1]);
+  int64_t bytes = 0;
+  for (const int capability : {70, 80}) {
+    AttentionShape shape(heads, key_heads, spec.head_size, type, capability, false);
+    shape.copied = true;
+    bytes = std::max(bytes, attention_scratch_bytes(shape, {longest + 8, 2, longest}));
+  }
+  return bytes;
+}
+
 void add_attention(Cases& cases, int64_t heads, int64_t key_heads, const AttentionSpec& spec) {
   const int64_t tokens = spec.sample_edges.back();
   const auto run = [=](Kernels& kernels, Operands& make, bool backward) {
-    make.allow_spreading();  // a masked weight of 0 times NaN is NaN, if it is computed at all
+    make.mark_as_attention();
+    const Bytes workspace = make.workspace(workspace_bytes(heads, key_heads, make.type(), spec));
     const Matrix q = make.input(tokens, heads * spec.head_size, {-2, 2});
     const Matrix k = make.input(tokens, key_heads * spec.head_size, {-2, 2});
     const Matrix v = make.input(tokens, k.columns);
     const Matrix log_sums = make.output(fp32, tokens, heads);
     // The backward pass reads y, and autograd doesn't, so its rounding is kept out of the comparison.
     const Matrix y = make.output(backward ? fp32 : make.type(), tokens, q.columns);
-    (backward ? reference_kernels() : kernels).attention(q, k, v, y, log_sums, {}, spec);
+    (backward ? reference_kernels() : kernels).attention(q, k, v, y, log_sums, workspace, spec);
     if (!backward) return;
     const Matrix dy = make.input(tokens, q.columns);
     const Matrix dq = make.output(tokens, q.columns);
     const Matrix dk = make.output(tokens, k.columns);
-    kernels.attention_backward(q, k, v, y, log_sums, dy, dq, dk, make.output(tokens, k.columns), {}, spec);
+    kernels.attention_backward(q, k, v, y, log_sums, dy, dq, dk, make.output(tokens, k.columns), workspace, spec);
   };
   for (const bool backward : {false, true})
     cases.push_back({fmt::format("attention{} of {} tokens, {}/{} heads of {}", backward ? "_backward" : "", tokens,
@@ -273,9 +289,13 @@ std::vector<Case> kernel_cases() {
   add_attention(cases, 6, 2, {10, {0, 5, 6, 6, 27}});
   add_attention(cases, 2, 2, {64, {0, block, block + 1}});
   add_attention(cases, 3, 1, {18, {0, 1, 2 * block + 4, 2 * block + 40}});
+  add_attention(cases, 4, 2, {128, {0, 9, 12, 31}, 7});
+  add_attention(cases, 2, 1, {16, {0, 2 * block + 9, 2 * block + 14}, block - 28});
+  add_attention(cases, 1, 1, {208, {0, 3, block}});
+  add_attention(cases, 2, 2, {256, {0, 3, block}});
   add_losses(cases);
   add_optimizers(cases);
   return cases;
 }
 
-}  // namespace ballast::test
+}  // namespace ballast::doctor

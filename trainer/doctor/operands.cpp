@@ -1,4 +1,4 @@
-#include "tests/kernels/operands.h"
+#include "trainer/doctor/operands.h"
 
 #include <fmt/format.h>
 
@@ -8,13 +8,12 @@
 
 #include "trainer/kernels/random.h"
 
-namespace ballast::test {
+namespace ballast::doctor {
 namespace {
 
 constexpr int64_t margin = 80;          // bytes on each side: more than a vector, and not a multiple of the wide ones
 constexpr int64_t row_gap = 3;          // elements
 constexpr std::byte unused_byte{0xFF};  // NaN in every number type, so that a stray read shows too
-constexpr double relative_error = 2e-6;
 
 // The most that two neighbouring numbers of a half type are apart, near `value`.
 double rounding_step(NumberType type, double value) {
@@ -46,6 +45,8 @@ bool surroundings_are_unused(ConstBytes memory, ConstMatrix matrix) {
 
 }  // namespace
 
+Tolerance Tolerance::of_gpu(NumberType type) { return {.attention = std::max(1e-5, rounding_step(type, 2))}; }
+
 void set(Matrix matrix, int64_t row, int64_t column, float value) {
   convert(std::as_bytes(std::span(&value, 1)), NumberType::fp32, matrix.part(row, 1, column, 1).bytes(), matrix.type);
 }
@@ -67,7 +68,7 @@ std::vector<double> Operands::Buffer::values() const {
 float Operands::draw() { return uniform(1, draws_++); }
 
 Operands::Buffer& Operands::allocate(Kind kind, int64_t size) {
-  buffers_.push_back({kind, std::pmr::vector<std::byte>(size + 2 * margin, unused_byte, memory_), {}});
+  buffers_.push_back({kind, std::vector<std::byte>(size + 2 * margin, unused_byte), {}});
   return buffers_.back();
 }
 
@@ -123,14 +124,19 @@ std::span<int32_t> Operands::indices(int64_t count, int32_t low, int32_t end) {
 
 Bytes Operands::bytes(int64_t count) { return allocate(Kind::bytes, count).contents(); }
 
-std::string Operands::difference_in_values(const Operands& expected) const {
+Bytes Operands::workspace(int64_t count) {
+  workspace_.assign(count, unused_byte);
+  return workspace_;
+}
+
+std::string Operands::difference_in_values(const Operands& expected, Tolerance tolerance) const {
   for (size_t index = 0; index < buffers_.size(); ++index) {
     const Buffer& buffer = buffers_[index];
     if (!surroundings_are_unused(buffer.memory, buffer.matrix)) return fmt::format("operand {} is overrun", index);
     const std::vector<double> found = buffer.values();
     const std::vector<double> wanted = expected.buffers_[index].values();
     const bool rounded = !exact_ && (buffer.kind == Kind::numbers || buffer.kind == Kind::totals);
-    const double error = relative_error * largest_finite(wanted);
+    const double error = (is_attention_ ? tolerance.attention : tolerance.usual) * largest_finite(wanted);
     // A number that lies between two levels may go to either, but few do.
     size_t spare_codes = buffer.kind == Kind::codes ? found.size() / 1000 : 0;
     for (size_t i = 0; i < found.size(); ++i) {
@@ -148,7 +154,7 @@ std::string Operands::difference_in_finiteness(const Operands& expected) const {
   for (size_t index = 0; index < buffers_.size(); ++index) {
     const std::vector<double> found = buffers_[index].values();
     const std::vector<double> wanted = expected.buffers_[index].values();
-    if (spreads_) {
+    if (is_attention_) {
       if (std::ranges::all_of(found, is_finite) && !std::ranges::all_of(wanted, is_finite))
         return fmt::format("all of operand {} is finite", index);
       continue;
@@ -169,4 +175,4 @@ std::string Operands::difference_in_bits(const Operands& expected) const {
   return {};
 }
 
-}  // namespace ballast::test
+}  // namespace ballast::doctor

@@ -1,4 +1,4 @@
-#include "tests/kernels/reference.h"
+#include "trainer/kernels/reference.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
@@ -14,8 +14,9 @@
 
 #include "io/model/quantized.h"
 #include "trainer/kernels/random.h"
+#include "trainer/kernels/tensors.h"
 
-namespace ballast::test {
+namespace ballast {
 namespace {
 
 using at::Tensor;
@@ -26,11 +27,7 @@ Tensor view(std::span<T> values) {
   return at::from_blob(const_cast<Plain*>(values.data()), {std::ssize(values)}, c10::CppTypeToScalarType<Plain>::value);
 }
 
-Tensor view(ConstMatrix matrix) {
-  const at::ScalarType half = matrix.type == NumberType::bf16 ? at::kBFloat16 : at::kHalf;
-  return at::from_blob(const_cast<std::byte*>(matrix.data), {matrix.rows, matrix.columns}, {matrix.stride, 1},
-                       matrix.type == NumberType::fp32 ? at::kFloat : half);
-}
+Tensor view(ConstMatrix matrix) { return tensor_of(matrix); }
 
 Tensor read(auto operand) { return view(operand).to(at::kDouble, false, true); }
 Tensor variable(ConstMatrix matrix) { return read(matrix).requires_grad_(); }
@@ -78,9 +75,10 @@ std::pair<Tensor, Tensor> attended(const Tensor& q, const Tensor& k, const Tenso
       const Tensor own = all.slice(0, spec.sample_edges[sample], spec.sample_edges[sample + 1]);
       return heads_of(own, spec.head_size).repeat_interleave(q.size(1) / all.size(1), 1).transpose(0, 1);
     };
-    Tensor scores = by_head(q).bmm(by_head(k).transpose(1, 2)) / std::sqrt(spec.head_size);
-    const Tensor later = scores.new_ones({scores.size(1), scores.size(1)}, at::kBool).triu(1);
-    scores = scores.masked_fill(later, -std::numeric_limits<double>::infinity());
+    Tensor scores = by_head(q).bmm(by_head(k).transpose(1, 2)) * spec.scale;
+    const Tensor all = scores.new_ones({scores.size(1), scores.size(1)}, at::kBool);
+    scores = scores.masked_fill(all.triu(1) | all.tril(-spec.window.value_or(scores.size(1))),
+                                -std::numeric_limits<double>::infinity());
     outputs.push_back(scores.softmax(2).bmm(by_head(v)).transpose(0, 1).flatten(1));
     log_sums.push_back(scores.logsumexp(2).t());
   }
@@ -271,4 +269,4 @@ Kernels& reference_kernels() {
   return kernels;
 }
 
-}  // namespace ballast::test
+}  // namespace ballast

@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "tests/kernels/operands.h"
+#include "trainer/doctor/operands.h"
 #include "trainer/kernels/kernels.h"
 
-namespace ballast::test {
+namespace ballast::doctor {
 
 enum class Size { small, large };  // large enough to be shared among threads, or to span tiles and blocks
 
@@ -20,4 +20,4 @@ struct Case {
 
 std::vector<Case> kernel_cases();
 
-}  // namespace ballast::test
+}  // namespace ballast::doctor

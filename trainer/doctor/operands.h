@@ -1,14 +1,13 @@
 #pragma once
 
 #include <deque>
-#include <memory_resource>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "trainer/kernels/matrix.h"
 
-namespace ballast::test {
+namespace ballast::doctor {
 
 // Numbers are drawn evenly from it.
 struct Range {
@@ -22,13 +21,21 @@ struct Poison {
   float value;
 };
 
+// As shares of an operand's largest number.
+struct Tolerance {
+  // A GPU's attention rounds its weights and partial gradients to the operands' type.
+  static Tolerance of_gpu(NumberType type);
+
+  double usual = 2e-6;
+  double attention = usual;
+};
+
 // Makes a case's operands, the same each time, and keeps them for comparison. Every operand has unused memory around
 // it, and between its rows if it is strided, so a stray write shows as a difference.
 class Operands {
  public:
-  // The host and the back end can both reach `memory`.
-  Operands(NumberType type, bool strided, std::optional<Poison> poison, std::pmr::memory_resource* memory)
-      : type_(type), strided_(strided), poison_(poison), memory_(memory) {}
+  Operands(NumberType type, bool strided, std::optional<Poison> poison = {})
+      : type_(type), strided_(strided), poison_(poison) {}
 
   NumberType type() const { return type_; }  // of the operands whose type is free
   int input_count() const { return inputs_; }
@@ -43,14 +50,16 @@ class Operands {
   std::span<uint8_t> codes(int64_t count);
   std::span<int32_t> indices(int64_t count, int32_t low, int32_t end);
   Bytes bytes(int64_t count);
+  Bytes workspace(int64_t count);  // which isn't compared
 
-  // Otherwise a result may be off by one step of a half type, and by 2e-6 of its operand's largest.
+  // Otherwise a result may be off by one step of a half type, and by the tolerance.
   void require_exact_values() { exact_ = true; }
-  // Says that a number which isn't finite may spoil more or fewer results than in the reference, though not none.
-  void allow_spreading() { spreads_ = true; }
+  // There, a number that isn't finite may spoil more or fewer results than in the reference, though not none: a masked
+  // weight of 0 times NaN is NaN, if it is computed at all.
+  void mark_as_attention() { is_attention_ = true; }
 
   // Each describes the first difference, or is empty.
-  std::string difference_in_values(const Operands& expected) const;
+  std::string difference_in_values(const Operands& expected, Tolerance tolerance = {}) const;
   std::string difference_in_finiteness(const Operands& expected) const;
   std::string difference_in_bits(const Operands& expected) const;
 
@@ -58,7 +67,7 @@ class Operands {
   enum class Kind { numbers, totals, codes, bytes };
   struct Buffer {
     Kind kind;
-    std::pmr::vector<std::byte> memory;
+    std::vector<std::byte> memory;
     Matrix matrix;  // if it holds numbers
 
     Bytes contents();
@@ -73,14 +82,14 @@ class Operands {
   NumberType type_;
   bool strided_;
   std::optional<Poison> poison_;
-  std::pmr::memory_resource* memory_;
   std::deque<Buffer> buffers_;
+  std::vector<std::byte> workspace_;
   uint64_t draws_ = 0;
   int inputs_ = 0;
   bool exact_ = false;
-  bool spreads_ = false;
+  bool is_attention_ = false;
 };
 
 void set(Matrix matrix, int64_t row, int64_t column, float value);
 
-}  // namespace ballast::test
+}  // namespace ballast::doctor

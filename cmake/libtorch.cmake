@@ -1,0 +1,21 @@
+if(NOT BALLAST_CUDA)
+  find_package(Torch REQUIRED)
+  return()
+endif()
+
+# LibTorch enables CUDA itself, and takes its architectures from this list alone. Newer GPUs compile the PTX.
+set(TORCH_CUDA_ARCH_LIST "7.0;8.0;8.6;8.9;9.0+PTX" CACHE STRING "The GPUs to compile for. CUDA 13 has no 7.0")
+find_package(Torch REQUIRED)
+if(NOT TARGET torch_cuda)
+  message(FATAL_ERROR "BALLAST_CUDA needs a LibTorch that was built with CUDA, and ${Torch_DIR} wasn't")
+endif()
+find_package(CUDAToolkit 12.5 REQUIRED)
+find_path(NCCL_INCLUDE_DIR nccl.h REQUIRED)
+find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 REQUIRED)
+
+add_library(ballast_cuda_libraries INTERFACE)
+target_include_directories(ballast_cuda_libraries SYSTEM INTERFACE ${NCCL_INCLUDE_DIR})
+target_link_libraries(ballast_cuda_libraries INTERFACE CUDA::cudart CUDA::cublas ${NCCL_LIBRARY})
+target_compile_options(ballast_cuda_libraries
+                       INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Wno-deprecated-gpu-targets>")
+set(CMAKE_CUDA_RUNTIME_LIBRARY Shared) # the one that LibTorch uses

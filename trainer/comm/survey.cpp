@@ -1,0 +1,107 @@
+#include "trainer/comm/survey.h"
+
+#include <cstdlib>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "io/json.h"
+#include "io/log.h"
+#include "trainer/device/gpus.h"
+#include "trainer/plan/calibration.h"
+#include "trainer/plan/machine.h"
+
+namespace ballast {
+namespace {
+
+std::vector<Json> gather(const World& world, const Json& own) {
+  std::vector<Json> all;
+  for (const std::string& text : world.all_gather(own.dump())) all.push_back(Json::parse(text));
+  return all;
+}
+
+// What each rank of this rank's node gives, in their order.
+template <typename T>
+std::vector<T> gather_on_node(const World& world, const std::vector<RankHost>& hosts, const T& own) {
+  const std::vector<Json> all = gather(world, own);
+  std::vector<T> found;
+  for (size_t rank = 0; rank < hosts.size(); ++rank)
+    if (hosts[rank].node == hosts[world.rank()].node) found.push_back(all[rank].get<T>());
+  return found;
+}
+
+std::vector<RankHost> survey_hosts(const World& world) {
+  std::vector<RankHost> hosts;
+  std::map<int, int> node_of_first_rank;
+  for (const Json& report : gather(world, {world.first_rank_of_node(), usable_host_memory()})) {
+    const auto node = node_of_first_rank.try_emplace(report[0].get<int>(), static_cast<int>(node_of_first_rank.size()));
+    hosts.push_back({.node = node.first->second, .node_memory = report[1].get<int64_t>()});
+  }
+  // Each rank counts its own threads, as its environment may differ from the others'.
+  const std::vector<Json> counts =
+      gather(world, thread_count(allowed_cpus(), gather_on_node(world, hosts, allowed_cpus())));
+  for (size_t rank = 0; rank < hosts.size(); ++rank) hosts[rank].threads = counts[rank].get<int>();
+  return hosts;
+}
+
+bool may_share_gpus() {
+  const char* setting = std::getenv("NCCL_MULTI_RANK_GPU_ENABLE");
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
+// Returns this rank's.
+int add_gpus(const World& world, const Config& config, std::vector<RankHost>& hosts) {
+  std::vector<Gpu> visible;
+  world.agree([&] {
+    try {
+      visible = visible_gpus();
+    } catch (const InputError& reason) {
+      refuse_gpus(config, reason.what());
+    }
+  });
+  std::vector<std::string> ids(visible.size());
+  std::ranges::transform(visible, ids.begin(), &Gpu::id);
+  const std::vector<std::optional<int>> chosen = assign_gpus(gather_on_node(world, hosts, ids), may_share_gpus());
+  const auto place =
+      std::ranges::count(std::span(hosts).first(world.rank()), hosts[world.rank()].node, &RankHost::node);
+  Gpu own;
+  world.agree([&] {
+    if (!chosen[place])
+      throw InputError(
+          "{}: this node has {} ranks, and other ranks have the {} GPUs that this one sees. Start one rank "
+          "for each GPU, or set NCCL_MULTI_RANK_GPU_ENABLE=1 to share them.",
+          text_of(config.file), chosen.size(), visible.size());
+    own = visible[*chosen[place]];
+    own.free_bytes = open_gpu(*chosen[place]) + cuda_context_bytes;
+  });
+  if (world.size() == 1 && visible.size() > 1)
+    log::info("Using 1 of {0} GPUs: `mpirun -n {0}` starts a rank for each", visible.size());
+
+  const std::vector<Json> all = gather(world, {own.id, own.name, own.capability, own.total_bytes, own.free_bytes});
+  for (size_t rank = 0; rank < hosts.size(); ++rank) {
+    const Json& it = all[rank];
+    hosts[rank].gpu = {it[0].get<std::string>(), it[1].get<std::string>(), it[2].get<int>(), it[3].get<int64_t>(),
+                       it[4].get<int64_t>()};
+  }
+  return *chosen[place];
+}
+
+}  // namespace
+
+Survey::Survey(const World& world, const Config& config) {
+  std::vector<RankHost> hosts = survey_hosts(world);
+  // If any rank was given a GPU, all must have one.
+  std::array<double, 1> on_gpus{device_at_hand(config) == DeviceKind::cuda ? 1.0 : 0.0};
+  world.sum(on_gpus);
+  if (on_gpus[0] > 0) own_gpu = add_gpus(world, config, hosts);
+  std::string calibration;
+  world.on_first([&] { calibration = read_calibration(); });
+  calibration = world.broadcast(calibration);
+  world.agree([&] { hardware = hardware_at_hand(config, hosts); });
+  apply_calibration(calibration, hardware);
+}
+
+DeviceSetup Survey::setup_of(int rank, const Config& config) const {
+  return {hardware.kind, hardware.ranks[rank], own_gpu, config.tf32.value_or(true), config.deterministic};
+}
+
+}  // namespace ballast

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "trainer/comm/world.h"
+
+namespace ballast {
+
+// The hardware that a job's ranks find themselves on.
+struct Survey {
+  // Collective. On CUDA it also gives each rank its GPU, and opens it.
+  Survey(const World& world, const Config& config);
+
+  DeviceSetup setup_of(int rank, const Config& config) const;
+
+  Hardware hardware;
+  int own_gpu = 0;  // among those that this rank sees
+};
+
+}  // namespace ballast

@@ -1,0 +1,106 @@
+#include <nccl.h>
+
+#include <cstring>
+
+#include "io/error.h"
+#include "trainer/comm/collectives.h"
+#include "trainer/cuda/runtime.h"
+#include "trainer/device/polling.h"
+
+namespace ballast {
+namespace {
+
+void check(ncclResult_t status, ncclComm_t ranks) {
+  if (status != ncclSuccess && status != ncclInProgress)
+    throw Failure("NCCL failed: {}. {} NCCL_DEBUG=INFO says more, and `ballast doctor` checks the network.",
+                  ncclGetErrorString(status), ncclGetLastError(ranks));
+}
+
+// The group's first rank makes the id, and MPI carries it to the others.
+ncclUniqueId agree_on_id(const World& world, const Group& group) {
+  ncclUniqueId id{};
+  int version = 0;
+  world.agree([&] {
+    check(ncclGetVersion(&version), nullptr);
+    if (group.index == 0 && group.size > 1) check(ncclGetUniqueId(&id), nullptr);
+  });
+  const std::string first_version = world.broadcast(std::to_string(version));
+  world.agree([&] {
+    if (std::to_string(version) != first_version)
+      throw InputError("NCCL is {} here, and {} on rank 0. Load the same on all hosts.", version, first_version);
+  });
+  const std::vector<std::string> ids = world.all_gather({reinterpret_cast<const char*>(&id), sizeof id});
+  std::memcpy(&id, ids[group.first_rank].data(), sizeof id);
+  return id;
+}
+
+// A communicator that doesn't block, so that the host never waits inside NCCL for a peer that has died.
+class Nccl final : public Collectives {
+ public:
+  Nccl(const ncclUniqueId& id, const Group& group, cuda::CudaDevice& device) : stream_(device.native(Stream::network)) {
+    if (group.size == 1) return;  // which is never called
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    const ncclResult_t status = ncclCommInitRankConfig(&ranks_, group.size, id, group.index, &config);
+    finish(status);
+    device.watch(poll_);
+  }
+  Nccl(const Nccl&) = delete;
+  Nccl& operator=(const Nccl&) = delete;
+
+  // All ranks get here together. One that fails alone ends the process, and never waits in ncclCommAbort.
+  ~Nccl() override {
+    if (ranks_ == nullptr) return;
+    ncclResult_t status = ncclCommFinalize(ranks_);
+    poll_until([&] { return status != ncclInProgress || ncclCommGetAsyncError(ranks_, &status) != ncclSuccess; });
+    if (status == ncclSuccess) ncclCommDestroy(ranks_);
+  }
+
+  void together(const std::function<void()>& calls) override {
+    check(ncclGroupStart(), ranks_);
+    calls();
+    finish(ncclGroupEnd());
+  }
+  void all_gather(ConstBytes own, Bytes whole) override {
+    check(ncclAllGather(own.data(), whole.data(), own.size(), ncclUint8, ranks_, stream_), ranks_);
+  }
+  void broadcast(Bytes range, int root) override {
+    check(ncclBroadcast(range.data(), range.data(), range.size(), ncclUint8, root, ranks_, stream_), ranks_);
+  }
+  void reduce_scatter(std::span<float> whole, std::span<float> own) override {
+    check(ncclReduceScatter(whole.data(), own.data(), own.size(), ncclFloat32, ncclSum, ranks_, stream_), ranks_);
+  }
+  void reduce(std::span<float> range, int root) override {
+    check(ncclReduce(range.data(), range.data(), range.size(), ncclFloat32, ncclSum, root, ranks_, stream_), ranks_);
+  }
+  void all_reduce(std::span<float> whole) override {
+    check(ncclAllReduce(whole.data(), whole.data(), whole.size(), ncclFloat32, ncclSum, ranks_, stream_), ranks_);
+  }
+
+ private:
+  bool is_idle() const {
+    ncclResult_t state = ncclSuccess;
+    check(ncclCommGetAsyncError(ranks_, &state), ranks_);
+    check(state, ranks_);
+    return state == ncclSuccess;
+  }
+
+  // Until NCCL is idle, its kernels may not be on the stream yet, and an event would pass too soon.
+  void finish(ncclResult_t status) const {
+    check(status, ranks_);
+    poll_until([&] { return is_idle(); });
+  }
+
+  cudaStream_t stream_;
+  ncclComm_t ranks_ = nullptr;
+  std::shared_ptr<const std::function<void()>> poll_ = std::make_shared<std::function<void()>>([this] { is_idle(); });
+};
+
+}  // namespace
+
+std::unique_ptr<Collectives> make_nccl(const World& world, const Group& group, Device& device) {
+  return std::make_unique<Nccl>(world.size() == 1 ? ncclUniqueId{} : agree_on_id(world, group), group,
+                                dynamic_cast<cuda::CudaDevice&>(device));
+}
+
+}  // namespace ballast

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <string_view>
+
+#include "trainer/kernels/kernels.h"
+
+namespace ballast {
+
+// The memory of a kernel's operand.
+struct Access {
+  ConstBytes bytes;
+  bool writes;
+};
+
+template <typename T>
+Access access_of(std::span<T> operand) {
+  return {std::as_bytes(operand), !std::is_const_v<T>};
+}
+
+template <typename Byte>
+Access access_of(MatrixView<Byte> operand) {
+  return access_of(operand.bytes());
+}
+
+template <typename Setting>
+Access access_of(const Setting& /*setting*/) {
+  return {};
+}
+
+// Hands every kernel to one function of Derived: forward(its name, its member of Kernels, its operands...).
+template <typename Derived>
+class Forwarding : public Kernels {
+ public:
+  void convert(ConstMatrix from, Matrix to) override { self().forward("convert", &Kernels::convert, from, to); }
+  void dequantize(Quantization format, ConstBytes blocks, Matrix to) override {
+    self().forward("dequantize", &Kernels::dequantize, format, blocks, to);
+  }
+  void matmul(ConstMatrix a, ConstMatrix b, Matrix c, Product product) override {
+    self().forward("matmul", &Kernels::matmul, a, b, c, product);
+  }
+  void add_bias(ConstMatrix bias, Matrix y) override { self().forward("add_bias", &Kernels::add_bias, bias, y); }
+  void add_bias_backward(ConstMatrix dy, Matrix d_bias) override {
+    self().forward("add_bias_backward", &Kernels::add_bias_backward, dy, d_bias);
+  }
+  void gather_rows(ConstMatrix table, Indices indices, Matrix rows) override {
+    self().forward("gather_rows", &Kernels::gather_rows, table, indices, rows);
+  }
+  void scatter_rows(ConstMatrix rows, Indices indices, Matrix table, int32_t skipped) override {
+    self().forward("scatter_rows", &Kernels::scatter_rows, rows, indices, table, skipped);
+  }
+  void norm(ConstMatrix x, ConstMatrix weight, ConstMatrix bias, Matrix y, NormSpec spec) override {
+    self().forward("norm", &Kernels::norm, x, weight, bias, y, spec);
+  }
+  void norm_backward(ConstMatrix x, ConstMatrix weight, ConstMatrix dy, Matrix dx, Matrix d_weight, Matrix d_bias,
+                     NormSpec spec) override {
+    self().forward("norm_backward", &Kernels::norm_backward, x, weight, dy, dx, d_weight, d_bias, spec);
+  }
+  void rotate(Matrix heads, ConstMatrix table, Indices positions, RotarySpec spec) override {
+    self().forward("rotate", &Kernels::rotate, heads, table, positions, spec);
+  }
+  void activate(ConstMatrix gate, ConstMatrix up, Matrix y, Activation activation) override {
+    self().forward("activate", &Kernels::activate, gate, up, y, activation);
+  }
+  void activate_backward(Matrix gate, Matrix up, ConstMatrix dy, Activation activation) override {
+    self().forward("activate_backward", &Kernels::activate_backward, gate, up, dy, activation);
+  }
+  void dropout(ConstMatrix x, Indices token_keys, Matrix y, DropoutSpec spec) override {
+    self().forward("dropout", &Kernels::dropout, x, token_keys, y, spec);
+  }
+  void attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y, Matrix log_sums, Bytes workspace,
+                 const AttentionSpec& spec) override {
+    self().forward("attention", &Kernels::attention, q, k, v, y, log_sums, workspace, spec);
+  }
+  void attention_backward(ConstMatrix q, ConstMatrix k, ConstMatrix v, ConstMatrix y, ConstMatrix log_sums,
+                          ConstMatrix dy, Matrix dq, Matrix dk, Matrix dv, Bytes workspace,
+                          const AttentionSpec& spec) override {
+    self().forward("attention_backward", &Kernels::attention_backward, q, k, v, y, log_sums, dy, dq, dk, dv, workspace,
+                   spec);
+  }
+  void cross_entropy(ConstMatrix logits, Indices targets, Matrix d_logits, std::span<double> totals,
+                     float scale) override {
+    self().forward("cross_entropy", &Kernels::cross_entropy, logits, targets, d_logits, totals, scale);
+  }
+  void sum_squares(ConstMatrix x, std::span<double> total) override {
+    self().forward("sum_squares", &Kernels::sum_squares, x, total);
+  }
+  void adamw(std::span<const float> gradient, std::span<float> weights, std::span<float> first, std::span<float> second,
+             Matrix copy, AdamWSpec spec) override {
+    self().forward("adamw", &Kernels::adamw, gradient, weights, first, second, copy, spec);
+  }
+  void adamw_8bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
+                  std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy,
+                  AdamWSpec spec) override {
+    self().forward("adamw_8bit", &Kernels::adamw_8bit, gradient, weights, first, first_scales, second, second_scales,
+                   copy, spec);
+  }
+  void factored_sums(std::span<const float> gradient, std::span<float> sums, FactoredSpec spec) override {
+    self().forward("factored_sums", &Kernels::factored_sums, gradient, sums, spec);
+  }
+  void factored_norm(std::span<const float> gradient, std::span<const float> factors, std::span<double> total,
+                     FactoredSpec spec) override {
+    self().forward("factored_norm", &Kernels::factored_norm, gradient, factors, total, spec);
+  }
+  void factored_update(std::span<const float> gradient, std::span<const float> factors, std::span<float> weights,
+                       Matrix copy, FactoredSpec spec, float decay, float step_size) override {
+    self().forward("factored_update", &Kernels::factored_update, gradient, factors, weights, copy, spec, decay,
+                   step_size);
+  }
+
+ private:
+  friend Derived;
+  Forwarding() = default;
+  Derived& self() { return static_cast<Derived&>(*this); }
+};
+
+}  // namespace ballast

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+
+#include "trainer/kernels/kernels.h"
+
+namespace ballast::gpu {
+
+// Kernels::attention on LibTorch's operators for packed samples: flash attention where the GPU has it, and else the
+// memory-efficient one. All that they allocate comes from the workspace.
+struct PackedAttention {
+  void forward(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y, Matrix log_sums, Bytes workspace,
+               const AttentionSpec& spec) const;
+  void backward(ConstMatrix q, ConstMatrix k, ConstMatrix v, ConstMatrix y, ConstMatrix log_sums, ConstMatrix dy,
+                Matrix dq, Matrix dk, Matrix dv, Bytes workspace, const AttentionSpec& spec) const;
+
+  int capability;
+  bool deterministic = false;
+  std::optional<int> cuda_index;  // without one, the memory is the host's and the operators' stand-ins run
+};
+
+// Registers the four operators for tensors on the host. They refuse what the real ones refuse, and take as much
+// scratch memory.
+void register_attention_stand_ins();
+
+}  // namespace ballast::gpu
