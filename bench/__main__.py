@@ -3,11 +3,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import memory, quality, speed
+import transformers
+
+from bench import gpu, memory, quality, speed
 from bench.runs import Bench
 
 BENCHMARKS = {
     "chat": speed.chat,
+    "straggler": speed.straggler,
+    "gpu": gpu.beside_transformers,
     "sharding": memory.sharding,
     "real-size": memory.real_size,
     "demo": quality.demo,
@@ -25,6 +29,7 @@ def main() -> int:
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(BENCHMARKS)}")
 
+    transformers.logging.disable_progress_bar()
     missed = 0
     for name in arguments.names or [name for name in BENCHMARKS if name != "real-size"]:
         print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# usage: lint.sh BUILD_DIR [FILE...]. Called by `./run lint`, which puts the linters on PATH.
+# usage: lint.sh BUILD_DIR ENVIRONMENT [FILE...]. Called by `./run lint`, which puts the linters on PATH.
 set -euo pipefail
 
 build_dir=$1
-shift
+environment=$2
+shift 2
 if (($#)); then
   files=("$@")
 else
@@ -27,10 +28,25 @@ check() {
   fi
 }
 
-check '\.(cpp|h)$' clang-format --dry-run --Werror
+# shellcheck disable=SC2329  # called through `check`
+lint_cuda() {
+  clang-tidy --quiet "$@" -- -x cuda --cuda-host-only -std=c++20 -I. --cuda-path="$environment" -nocudalib \
+    -Wno-unknown-cuda-version --gcc-toolchain="$environment" --target="$(uname -m)-conda-linux-gnu" \
+    --sysroot="$environment/$(uname -m)-conda-linux-gnu/sysroot" -isystem "$toolkit/include" -isystem "$environment/include"
+}
+
+check '\.(cpp|cu|h)$' clang-format --dry-run --Werror
 check '(\.sh|(^|/)run)$' shellcheck
 check '\.py$' ruff check --quiet
 check '\.py$' ruff format --check --quiet
 check '^(bench|scripts)/.*\.py$' mypy
+if [[ -x $environment/bin/nvcc ]]; then
+  # clang can't read nvcc's options, so it gets its own.
+  toolkit=$environment/targets/$(uname -m)-linux
+  check '\.cu$' lint_cuda
+else
+  # Only the CUDA build has these files' headers.
+  mapfile -t files < <(printf '%s\n' "${files[@]}" | grep -v '^trainer/cuda/')
+fi
 check '\.cpp$' clang-tidy --quiet -p "$build_dir" --extra-arg=-Wno-unknown-warning-option
 exit "$status"

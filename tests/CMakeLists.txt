@@ -37,7 +37,8 @@ set_target_properties(nvml_stand_in PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
 if(BALLAST_CUDA)
   set(BALLAST_TEST_PYTHON python3 CACHE STRING "A Python that has pytest, transformers and peft")
   add_test(NAME gpu_kernels COMMAND kernels_tests --gtest_brief=1)
-  add_test(NAME gpu_training COMMAND ${BALLAST_TEST_PYTHON} -m pytest -m gpu WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  add_test(NAME gpu_training COMMAND ${BALLAST_TEST_PYTHON} -m pytest -m gpu tests/trainer
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(gpu_kernels gpu_training PROPERTIES LABELS gpu
     ENVIRONMENT "BALLAST_TEST_CUDA=1;BALLAST_BUILD_DIR=${PROJECT_BINARY_DIR}"
     ENVIRONMENT_MODIFICATION "PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin")

@@ -23,6 +23,7 @@ constexpr std::string_view everything = R"(revision_of_model: "1.10"
 output_dir: 'out: "x" #1'
 seed: 9007199254740993
 deterministic: yes
+tf32: true
 fp16: True
 adapter: lora
 load_in_8bit: true
@@ -126,7 +127,7 @@ class ConfigTest : public testing::Test {
 TEST_F(ConfigTest, ReadsEveryMember) {
   const Config config = load(everything);
   const Config top{folder / "job.yaml", "org/model",        "1.10",      "out: \"x\" #1", 9007199254740993, true,
-                   Precision::fp16,     Quantization::int8, config.lora, config.data,     config.optimizer, config.loop,
+                   true, Precision::fp16,     Quantization::int8, config.lora, config.data,     config.optimizer, config.loop,
                    config.tuning,       config.hardware};
   EXPECT_EQ(config, top);
   EXPECT_EQ(config.lora, (LoraConfig{8, 16.5, 0.05, true, true, {"v_proj", "q_proj"}, "someone/adapter"}));

@@ -54,7 +54,7 @@ TEST_F(SimulatedDevice, FindsARaceOnASingleSharedByte) {
 }
 
 TEST(Fabric, WarnsWhenNcclWouldUseSocketsOnAnInfiniBandHost) {
-  const TemporaryFolder root;
+  const TempFolder root;
   root.write("sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN\n");
   EXPECT_THAT(doctor::Fabric::of_this_host(root.path()).warnings(), ElementsAre());
   root.write("sys/class/infiniband/mlx5_1/ports/1/state", "4: ACTIVE\n");

@@ -103,7 +103,7 @@ TEST(Balancer, NeverOverfillsARanksBuffers) {
 }
 
 TEST(Machine, Pitfall24HostMemoryIsTheTightestLimitAboveTheProcess) {
-  const TemporaryFolder root;
+  const TempFolder root;
   root.write("proc/meminfo", "MemTotal: 900000000 kB\nMemAvailable: 8388608 kB\n");
   EXPECT_EQ(usable_host_memory(root.path()), 8 * gibibyte);
   root.write("proc/self/cgroup", "0::/slurm/job_7/step_0\n");

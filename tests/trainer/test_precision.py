@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import nf4
 import oracle
 from jobs import LORA, QLORA, SIMULATED, Job, ballast, random_sample, write_model
 
@@ -88,6 +87,8 @@ def test_pitfall_12_a_nan_loss_stops_the_run_and_reaches_no_checkpoint(tmp_path,
 
 
 def test_qlora_trains_as_peft_does_on_the_weights_that_bitsandbytes_gives(tmp_path):
+    import nf4  # here, because the GPU tests in this file run without bitsandbytes
+
     base = write_model(tmp_path / "model", hidden_size=192, intermediate_size=352, head_dim=32)
     adapter = oracle.write_adapter(tmp_path / "adapter", base)
     job = Job(tmp_path, base, lora_model_dir=str(adapter), **QLORA)

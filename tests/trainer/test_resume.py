@@ -1,6 +1,9 @@
 """Checkpoints, as a whole run writes and reads them."""
 
+import contextlib
 import json
+import os
+import pty
 import shutil
 import signal
 import subprocess
@@ -19,6 +22,12 @@ def rewind(folder, step):
     for checkpoint in folder.glob("checkpoint-*"):
         if int(checkpoint.name.split("-")[1]) > step:
             shutil.rmtree(checkpoint)
+
+
+def read_or_end(terminal):
+    with contextlib.suppress(OSError):  # which is how a terminal ends
+        return terminal.read1()
+    return b""
 
 
 def contents(folder):
@@ -49,7 +58,7 @@ def test_pitfall_14_saved_on_two_ranks_and_resumed_on_three(job, before, after):
 
 @pytest.mark.parametrize("step", [5, 7], ids=["at-an-epochs-end", "in-the-second-epoch"])
 def test_pitfall_15_a_resumed_run_takes_the_same_samples(job, step):
-    job.settings |= {"shuffle": True, "max_steps": 12, "save_strategy": "steps", "save_steps": step}
+    job.settings |= {"shuffle": True, "deterministic": True, "max_steps": 12, "save_strategy": "steps", "save_steps": step}
     unbroken = job.train(2, output="run")
     tokens = unbroken.column("tokens")
     assert tokens[:5] != tokens[5:10] and sum(tokens[:5]) == sum(tokens[5:10])
@@ -147,3 +156,16 @@ def test_a_signal_stops_the_run_after_a_checkpoint(tmp_path, llama, ranks, sent)
     summary = json.loads((job.output / "summary.json").read_text())
     assert summary["status"] == "stopped"
     ballast("inspect", job.output / f"checkpoint-{summary['steps']}", "--verify")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_terminal_gets_a_bar_and_the_log_plain_lines(job, ranks):
+    ours, theirs = pty.openpty()
+    config = job.config(max_steps=3)
+    subprocess.run(command("train", config, ranks=ranks), stderr=theirs, env=os.environ | {"TERM": "xterm"}, check=True)
+    os.close(theirs)
+    with os.fdopen(ours, "rb") as terminal:
+        shown = b"".join(iter(lambda: read_or_end(terminal), b"")).decode()
+    assert "\x1b[2K" in shown and "tokens/s" in shown
+    log = (job.output / "train.log").read_text()
+    assert "\x1b" not in log and "step 2/3  loss" in log
