@@ -3,13 +3,17 @@ if(NOT BALLAST_CUDA)
   return()
 endif()
 
+find_package(CUDAToolkit 12.5 REQUIRED)
+set(oldest_gpu 7.0)
+if(CUDAToolkit_VERSION_MAJOR GREATER_EQUAL 13)
+  set(oldest_gpu 7.5) # CUDA 13 dropped the V100
+endif()
 # LibTorch enables CUDA itself, and takes its architectures from this list alone. Newer GPUs compile the PTX.
-set(TORCH_CUDA_ARCH_LIST "7.0;8.0;8.6;8.9;9.0+PTX" CACHE STRING "The GPUs to compile for. CUDA 13 has no 7.0")
+set(TORCH_CUDA_ARCH_LIST "${oldest_gpu};8.0;8.6;8.9;9.0+PTX" CACHE STRING "The GPUs to compile for")
 find_package(Torch REQUIRED)
 if(NOT TARGET torch_cuda)
   message(FATAL_ERROR "BALLAST_CUDA needs a LibTorch that was built with CUDA, and ${Torch_DIR} wasn't")
 endif()
-find_package(CUDAToolkit 12.5 REQUIRED)
 find_path(NCCL_INCLUDE_DIR nccl.h REQUIRED)
 find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 REQUIRED)
 

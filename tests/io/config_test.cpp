@@ -126,9 +126,10 @@ class ConfigTest : public testing::Test {
 
 TEST_F(ConfigTest, ReadsEveryMember) {
   const Config config = load(everything);
-  const Config top{folder / "job.yaml", "org/model",        "1.10",      "out: \"x\" #1", 9007199254740993, true,
-                   true, Precision::fp16,     Quantization::int8, config.lora, config.data,     config.optimizer, config.loop,
-                   config.tuning,       config.hardware};
+  const Config top{folder / "job.yaml", "org/model",   "1.10",         "out: \"x\" #1",
+                   9007199254740993,    true,          true,           Precision::fp16,
+                   Quantization::int8,  config.lora,   config.data,    config.optimizer,
+                   config.loop,         config.tuning, config.hardware};
   EXPECT_EQ(config, top);
   EXPECT_EQ(config.lora, (LoraConfig{8, 16.5, 0.05, true, true, {"v_proj", "q_proj"}, "someone/adapter"}));
   const DatasetConfig chats{

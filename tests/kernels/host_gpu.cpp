@@ -33,7 +33,8 @@ class Team {
   }
   float max(float value) const {
     const auto& all = meet(value);
-    return static_cast<float>(std::accumulate(all.begin(), all.end(), all[0], [](double a, double b) { return std::fmax(a, b); }));
+    return static_cast<float>(
+        std::accumulate(all.begin(), all.end(), all[0], [](double a, double b) { return std::fmax(a, b); }));
   }
 
  private:
@@ -96,8 +97,9 @@ struct HostLauncher {
     const ConstMatrix shape = transpose_of(it.c, it.c_type, it.c_leading, it.m, it.n);
     const Matrix c({static_cast<std::byte*>(it.c), size_t{1} * it.c_leading * it.n * size_of(it.c_type)}, it.c_type,
                    shape.rows, shape.stride);
-    reference_kernels().matmul(operand(it.b, it.k, it.n), operand(it.a, it.m, it.k), c.column_range(0, it.m),
-                               {it.b.transposed, it.a.transposed, it.alpha, it.beta == 0 ? Write::replace : Write::add});
+    reference_kernels().matmul(
+        operand(it.b, it.k, it.n), operand(it.a, it.m, it.k), c.column_range(0, it.m),
+        {it.b.transposed, it.a.transposed, it.alpha, it.beta == 0 ? Write::replace : Write::add});
   }
 
   bool reversed;

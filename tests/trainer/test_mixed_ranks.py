@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,15 +13,18 @@ from jobs import LORA, OFFLOAD_ALL, SIMULATED, Job, Run, command, offload, rando
 
 @pytest.fixture
 def two_nodes(tmp_path):
-    """Options for mpirun: two hosts of two ranks. Each is this machine, under a name of its own."""
-    if subprocess.run(["unshare", "--uts", "true"], check=False).returncode != 0:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("only root can give a process another host name")
+    """mpirun on two hosts of two ranks. Each is this machine under another name, on a network of their own."""
+    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "--uts", "true"], check=False).returncode != 0:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs root, and iproute2")
     agent = tmp_path / "start-on-host"
     agent.write_text('#!/bin/sh\nhost=$1\nshift\nexec unshare --uts sh -c "hostname $host; $*"\n')
     agent.chmod(0o755)
+    network = "ip link add a type veth peer name b; ip address add 10.9.0.1/24 dev a"
+    network += "; for link in lo a b; do ip link set $link up; done"
     return [
-        *("--host", "node-a:2,node-b:2", "--prtemca", "plm_ssh_agent", agent, "--prtemca", "prte_if_include", "lo"),
-        *("--mca", "pml", "ob1", "--mca", "btl", "self,sm,tcp", "--mca", "btl_tcp_if_include", "lo"),
+        *("unshare", "--net", "sh", "-ec", f'{network}; exec "$@"', "sh"),
+        *("mpirun", "--host", "node-a:2,node-b:2", "--prtemca", "plm_ssh_agent", agent),
+        *("--mca", "pml", "ob1", "--mca", "btl", "self,sm,tcp", "--mca", "btl_tcp_if_include", "a"),
     ]
 
 
@@ -38,8 +42,8 @@ def two_nodes(tmp_path):
 )
 def test_any_sharding_and_shares_over_two_nodes_give_the_curve_of_one_rank(job, two_nodes, settings):
     alone = job.train(**{key: value for key, value in settings.items() if not key.endswith("_shares")})
-    launcher, *rest = command("train", job.config(**settings), ranks=4)
-    done = subprocess.run([launcher, *two_nodes, *rest], capture_output=True, text=True, timeout=240)
+    _, *rest = command("train", job.config(**settings), ranks=4)
+    done = subprocess.run([*two_nodes, *rest], capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
     assert Run(job.output, done).curve == pytest.approx(alone.curve, rel=1e-5)
     if settings["sharding"] == "node":

@@ -1,16 +1,8 @@
-#include <cuda.h>
-
-#include <atomic>
 #include <list>
 
-#include "io/error.h"
-#include "io/progress.h"
-#include "trainer/cuda/runtime.h"
+#include "trainer/cuda/host_stream.h"
 #include "trainer/device/gpus.h"
-#include "trainer/device/pages.h"
-#include "trainer/device/polling.h"
 #include "trainer/device/queued_kernels.h"
-#include "trainer/device/worker.h"
 #include "trainer/kernels/cpu_kernels.h"
 #include "trainer/kernels/reference.h"
 
@@ -31,52 +23,6 @@ bool has_passed(cudaEvent_t event) {
   check(status);
   return true;
 }
-
-// Of exactly the size asked for. LibTorch's own pinned memory is rounded up to a power of two.
-struct PinnedPages {
-  explicit PinnedPages(int64_t size) : pages(size, std::byte{0}) {
-    if (size == 0) return;
-    const cudaError_t status = cudaHostRegister(pages.bytes().data(), pages.bytes().size(), cudaHostRegisterMapped);
-    if (status != cudaSuccess)
-      throw Failure("CUDA can't pin {} of host memory: {}. Check `ulimit -l`, or offload less.", format_bytes(size),
-                    cudaGetErrorString(status));
-    registration.reset(pages.bytes().data());
-  }
-
-  Pages pages;
-  Owned<void*, cudaHostUnregister> registration;
-};
-
-// Lets a stream wait for the host's thread without stopping the caller: the GPU watches a counter in pinned memory.
-class HostProgress {
- public:
-  HostProgress() {
-    check(cudaHostGetDevicePointer(&on_device_, memory_.pages.bytes().data(), 0));
-    // Found at run time, so that the program starts where there is no driver.
-    cudaDriverEntryPointQueryResult found{};
-    check(cudaGetDriverEntryPointByVersion("cuStreamWaitValue32", reinterpret_cast<void**>(&wait_), 12000,
-                                           cudaEnableDefault, &found));
-    if (found != cudaDriverEntryPointSuccess)
-      throw Failure("The NVIDIA driver is too old: CUDA 12 needs 525 or later.");
-  }
-
-  void reach(int64_t count) const {
-    std::atomic_ref(as_span<uint32_t>(memory_.pages.bytes())[0]).store(static_cast<uint32_t>(count));
-  }
-
-  // The comparison is cyclic, so the counter may wrap.
-  void make_wait(cudaStream_t stream, int64_t count) const {
-    const CUresult status = wait_(stream, reinterpret_cast<CUdeviceptr>(on_device_), static_cast<uint32_t>(count),
-                                  CU_STREAM_WAIT_VALUE_GEQ);
-    if (status != CUDA_SUCCESS)
-      throw Failure("CUDA can't wait for the host: driver error {}.", static_cast<int>(status));
-  }
-
- private:
-  PinnedPages memory_{4096};
-  void* on_device_ = nullptr;
-  decltype(&cuStreamWaitValue32) wait_ = nullptr;
-};
 
 // For a kernel that is replaced by the reference, which runs on the host.
 class FerryToHost final : public Ferry {
@@ -102,16 +48,9 @@ using Streams = std::array<Owned<cudaStream_t, cudaStreamDestroy>, stream_count 
 
 // A collective that waited behind compute would hold up every other rank, so the network goes first.
 Streams make_streams() {
-  int usual = 0;
-  int urgent = 0;
-  check(cudaDeviceGetStreamPriorityRange(&usual, &urgent));
   Streams streams;
-  for (size_t index = 0; index < streams.size(); ++index) {
-    cudaStream_t stream = nullptr;
-    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
-                                       static_cast<Stream>(index) == Stream::network ? urgent : usual));
-    streams[index].reset(stream);
-  }
+  for (size_t index = 0; index < streams.size(); ++index)
+    streams[index] = make_stream(static_cast<Stream>(index) == Stream::network);
   return streams;
 }
 
@@ -123,12 +62,10 @@ class GpuDevice final : public CudaDevice {
         tuned_(make_kernels(setup, native(Stream::compute))),
         device_kernels_(*tuned_, reference_, setup.distrusted) {
     attach_libtorch(index_, native(Stream::compute));
-    host_.push([this] { check(cudaSetDevice(index_)); });  // or that thread would open a context on the first GPU
   }
   ~GpuDevice() override {
     host_.stop();
-    progress_.reach(host_.pushed());  // no stream may be left waiting for it
-    cudaDeviceSynchronize();
+    if (std::uncaught_exceptions() == 0) cudaDeviceSynchronize();
     detach_libtorch(index_);
   }
 
@@ -167,8 +104,7 @@ class GpuDevice final : public CudaDevice {
 
   Event record(Stream stream) override {
     if (stream != Stream::host) return record_event(stream, cudaEventDisableTiming);
-    host_.push([this, count = host_.pushed() + 1] { progress_.reach(count); });
-    return std::make_shared<Point>(Point{nullptr, host_.pushed()});
+    return std::make_shared<Point>(Point{nullptr, host_.record()});
   }
 
   Timestamp stamp(Stream stream) override { return record_event(stream, cudaEventDefault); }
@@ -195,13 +131,11 @@ class GpuDevice final : public CudaDevice {
     if (!event) return;
     const Point& point = point_of(event);
     if (stream == Stream::host) {
-      if (point.event)
-        host_.push(
-            [this, event] { poll_until([&] { return host_.stopping() || has_passed(point_of(event).event.get()); }); });
+      if (point.event) host_.wait_for(point.event.get());
     } else if (point.event) {
       check(cudaStreamWaitEvent(native(stream), point.event.get(), cudaEventWaitDefault));
-    } else if (!host_.has_done(point.host_tasks)) {
-      progress_.make_wait(native(stream), point.host_tasks);
+    } else {
+      host_.make_wait(native(stream), point.host_tasks);
     }
   }
 
@@ -212,7 +146,7 @@ class GpuDevice final : public CudaDevice {
     poll_until([&] {
       for (const auto& watched : watched_)
         if (const auto poll = watched.lock()) (*poll)();
-      return host_.has_done(point.host_tasks) && (!point.event || has_passed(point.event.get()));
+      return host_.has_passed(point.host_tasks) && (!point.event || has_passed(point.event.get()));
     });
   }
 
@@ -222,7 +156,6 @@ class GpuDevice final : public CudaDevice {
   DeviceMemory arena_;
   std::optional<PinnedPages> pinned_;
   std::optional<Pages> pageable_;
-  HostProgress progress_;
   std::unique_ptr<Kernels> tuned_;
   FerryToHost ferry_{native(Stream::compute)};
   FerriedKernels reference_{reference_kernels(), ferry_};
@@ -230,7 +163,7 @@ class GpuDevice final : public CudaDevice {
   CpuKernels cpu_;
   QueuedKernels host_kernels_{*this, Stream::host, cpu_};
   std::vector<std::weak_ptr<const std::function<void()>>> watched_;
-  Worker host_;
+  HostStream host_;
 };
 
 }  // namespace

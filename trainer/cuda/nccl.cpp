@@ -48,9 +48,9 @@ class Nccl final : public Collectives {
   Nccl(const Nccl&) = delete;
   Nccl& operator=(const Nccl&) = delete;
 
-  // All ranks get here together. One that fails alone ends the process, and never waits in ncclCommAbort.
+  // After an error the peers may never come, and even ncclCommAbort can hang, so that is left to the exit.
   ~Nccl() override {
-    if (ranks_ == nullptr) return;
+    if (ranks_ == nullptr || std::uncaught_exceptions() > 0) return;
     ncclResult_t status = ncclCommFinalize(ranks_);
     poll_until([&] { return status != ncclInProgress || ncclCommGetAsyncError(ranks_, &status) != ncclSuccess; });
     if (status == ncclSuccess) ncclCommDestroy(ranks_);

@@ -27,6 +27,24 @@ cuda::DeviceMemory cuda::allocate(int64_t bytes) {
   return DeviceMemory(memory);
 }
 
+cuda::PinnedPages::PinnedPages(int64_t size) : pages(size, std::byte{0}) {
+  if (size == 0) return;
+  const cudaError_t status = cudaHostRegister(pages.bytes().data(), pages.bytes().size(), cudaHostRegisterMapped);
+  if (status != cudaSuccess)
+    throw Failure("CUDA can't pin {} of host memory: {}. Check `ulimit -l`, or offload less.", format_bytes(size),
+                  cudaGetErrorString(status));
+  registration.reset(pages.bytes().data());
+}
+
+cuda::Owned<cudaStream_t, cudaStreamDestroy> cuda::make_stream(bool urgent) {
+  int least = 0;
+  int greatest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&least, &greatest));
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? greatest : least));
+  return Owned<cudaStream_t, cudaStreamDestroy>(stream);
+}
+
 std::vector<Gpu> visible_gpus() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);

@@ -2,22 +2,24 @@
 
 #include <cuda_runtime_api.h>
 
+#include <exception>
 #include <memory>
 #include <source_location>
 
 #include "trainer/device/device.h"
+#include "trainer/device/pages.h"
 
 namespace ballast::cuda {
 
 // Throws a Failure that names the error and the call's place.
 void check(cudaError_t status, std::source_location caller = std::source_location::current());
 
-// After an error, destroying fails too, which says nothing new.
+// Destroying may wait for the GPU, and so for a collective that will never end. An error leaves it to the exit.
 template <auto destroy>
 struct Destroy {
   template <typename Handle>
   void operator()(Handle handle) const {
-    destroy(handle);
+    if (std::uncaught_exceptions() == 0) destroy(handle);
   }
 };
 
@@ -26,6 +28,16 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<destroy>>;
 using DeviceMemory = Owned<void*, cudaFree>;
 
 DeviceMemory allocate(int64_t bytes);
+
+// Of exactly the size asked for. LibTorch's own pinned memory is rounded up to a power of two.
+struct PinnedPages {
+  explicit PinnedPages(int64_t size);
+
+  Pages pages;
+  Owned<void*, cudaHostUnregister> registration;
+};
+
+Owned<cudaStream_t, cudaStreamDestroy> make_stream(bool urgent = false);
 
 // What NCCL needs of the device.
 class CudaDevice : public Device {
