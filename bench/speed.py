@@ -47,6 +47,8 @@ def straggler(bench: Bench) -> None:
         for process in loops:
             process.kill()
             process.wait()
-    bench.report(f"alone: {speeds[0]:.0f} and {speeds[1]:.0f} tokens/s; equal shares {even:.0f}; balanced {balanced:.0f}")
+    bench.report(
+        f"alone: {speeds[0]:.0f} and {speeds[1]:.0f} tokens/s; equal shares {even:.0f}; balanced {balanced:.0f}"
+    )
     bench.report(f"{balanced / sum(speeds):.0%} of the two added up; the target is 90%", balanced >= 0.9 * sum(speeds))
     bench.report(f"{balanced / even:.2f} times equal shares; the target is 1.7", balanced >= 1.7 * even)

@@ -23,3 +23,7 @@ target_link_libraries(ballast_cuda_libraries INTERFACE CUDA::cudart CUDA::cublas
 target_compile_options(ballast_cuda_libraries
                        INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Wno-deprecated-gpu-targets>")
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared) # the one that LibTorch uses
+if(CMAKE_VERSION VERSION_LESS 3.25.2) # Debian 12's doesn't know nvcc's option
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()

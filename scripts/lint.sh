@@ -30,9 +30,10 @@ check() {
 
 # shellcheck disable=SC2329  # called through `check`
 lint_cuda() {
+  mkdir -p "$build_dir/lint" && touch "$build_dir/lint/curand_mtgp32_kernel.h" # which clang includes, and nothing uses
   clang-tidy --quiet "$@" -- -x cuda --cuda-host-only -std=c++20 -I. --cuda-path="$environment" -nocudalib \
     -Wno-unknown-cuda-version --gcc-toolchain="$environment" --target="$(uname -m)-conda-linux-gnu" \
-    --sysroot="$environment/$(uname -m)-conda-linux-gnu/sysroot" -isystem "$toolkit/include" -isystem "$environment/include"
+    --sysroot="$environment/$(uname -m)-conda-linux-gnu/sysroot" -isystem "$build_dir/lint" -isystem "$toolkit/include" -isystem "$environment/include"
 }
 
 check '\.(cpp|cu|h)$' clang-format --dry-run --Werror

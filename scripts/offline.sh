@@ -23,7 +23,7 @@ pack() {
   local python_version=$1 prefix environment stage kit name
   prefix=$(realpath -m "${BALLAST_PREFIX:-$root/.ballast}")
   environment=$prefix/env-cpu
-  BALLAST_BUILD=cpu "$root/run" test --version >/dev/null
+  [[ -d $environment && -d $prefix/env-dev ]] || BALLAST_BUILD=cpu "$root/run" test --version >/dev/null
   stage=$(mktemp -d)
   # shellcheck disable=SC2064  # the path is wanted as it is now
   trap "rm -rf '$stage'" EXIT
@@ -34,7 +34,8 @@ pack() {
   cd "$environment"
   cp -rL include/{boost,curl,fmt,gmock,gtest,highfive,hwy,nlohmann,openssl,spdlog,yaml-cpp} \
     include/{H5*,hdf5*,mpi*,pcre2*,simdjson,utf8proc,xxh*}.h "$kit/include/"
-  for name in lib/cmake/{Boost-,boost_{headers,program_options,context,container}-,fmt,GTest,hwy,simdjson,spdlog,yaml-cpp}* \
+  rm -r "$kit"/include/boost/{asio,beast,compute,geometry,graph,hana,log,math,multiprecision,phoenix,qvm,spirit,typeof}
+  for name in lib/cmake/{Boost,boost_{headers,program_options,context,container}-,fmt,GTest,hwy,simdjson,spdlog,yaml-cpp}* \
     {lib,share}/cmake/{HighFive,nlohmann_json} share/{HighFive,openmpi,pmix,prte}; do
     [[ -e $name ]] && cp -rL --parents "$name" "$kit/"
   done
@@ -63,7 +64,7 @@ pack() {
 run() {
   local kit=$root/kit python torch nccl
   python=$(command -v python3)
-  torch=$("$python" -c 'import torch; print(torch.__path__[0])')
+  torch=$("$python" -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')
   nccl=$torch/../nvidia/nccl
   export PATH=$root/build/bin:$kit/bin:$PATH PYTHONPATH=$kit/python BALLAST_BUILD_DIR=$root/build
   export OPAL_PREFIX=$kit PRTE_PREFIX=$kit PMIX_PREFIX=$kit OMPI_PRTERUN=$kit/bin/prterun

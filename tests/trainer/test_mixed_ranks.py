@@ -19,12 +19,12 @@ def two_nodes(tmp_path):
     agent = tmp_path / "start-on-host"
     agent.write_text('#!/bin/sh\nhost=$1\nshift\nexec unshare --uts sh -c "hostname $host; $*"\n')
     agent.chmod(0o755)
-    network = "ip link add a type veth peer name b; ip address add 10.9.0.1/24 dev a"
-    network += "; for link in lo a b; do ip link set $link up; done"
+    network = "ip link add name near type veth peer name far; ip address add 10.9.0.1/24 dev near"
+    network += "; for link in lo near far; do ip link set dev $link up; done"
     return [
         *("unshare", "--net", "sh", "-ec", f'{network}; exec "$@"', "sh"),
         *("mpirun", "--host", "node-a:2,node-b:2", "--prtemca", "plm_ssh_agent", agent),
-        *("--mca", "pml", "ob1", "--mca", "btl", "self,sm,tcp", "--mca", "btl_tcp_if_include", "a"),
+        *("--mca", "pml", "ob1", "--mca", "btl", "self,sm,tcp", "--mca", "btl_tcp_if_include", "near"),
     ]
 
 

@@ -58,7 +58,13 @@ def test_pitfall_14_saved_on_two_ranks_and_resumed_on_three(job, before, after):
 
 @pytest.mark.parametrize("step", [5, 7], ids=["at-an-epochs-end", "in-the-second-epoch"])
 def test_pitfall_15_a_resumed_run_takes_the_same_samples(job, step):
-    job.settings |= {"shuffle": True, "deterministic": True, "max_steps": 12, "save_strategy": "steps", "save_steps": step}
+    job.settings |= {
+        "shuffle": True,
+        "deterministic": True,
+        "max_steps": 12,
+        "save_strategy": "steps",
+        "save_steps": step,
+    }
     unbroken = job.train(2, output="run")
     tokens = unbroken.column("tokens")
     assert tokens[:5] != tokens[5:10] and sum(tokens[:5]) == sum(tokens[5:10])

@@ -224,7 +224,7 @@ void add_allowances(BufferList& list, const Job& job, int rank, const ShardGroup
   }
   list.allow("process and libraries", Place::host, BALLAST_PROCESS_MEBIBYTES * mebibyte);
   const int64_t attention = job.config.data.sequence_len * (4 * job.model.head_size + 2 * cpu_attention_block);
-  list.allow("CPU kernels", Place::host, job.hardware.ranks[rank].threads * (attention * float_bytes + 16 * mebibyte));
+  list.allow("CPU kernels", Place::host, job.hardware.ranks[rank].threads * (attention * float_bytes + 6 * mebibyte));
 }
 
 }  // namespace
