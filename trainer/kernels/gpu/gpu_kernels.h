@@ -42,7 +42,7 @@ template <typename Launcher>
 class GpuKernels final : public Kernels {
  public:
   GpuKernels(Launcher launcher, Resident resident, PackedAttention attention)
-      : launcher_(launcher), resident_(resident), attention_(attention) {}
+      : launcher_(std::move(launcher)), resident_(resident), attention_(attention) {}
 
   void convert(ConstMatrix from, Matrix to) override { each(to, Convert{from, to}); }
 
