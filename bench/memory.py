@@ -33,7 +33,7 @@ def generate_model(folder: Path, shape: str, changes: Settings) -> None:
     for name, tensor in tensors.items():
         values = noise.repeat(tensor.numel() // len(noise) + 1)[: tensor.numel()].view(tensor.shape)
         save_file({name: values + 1 if tensor.dim() == 1 else values}, folder / f"{name}.safetensors")
-    index = {"weight_map": {name: f"{name}.safetensors" for name in tensors}}
+    index = {"metadata": {}, "weight_map": {name: f"{name}.safetensors" for name in tensors}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 

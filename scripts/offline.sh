@@ -68,7 +68,7 @@ run() {
   nccl=$torch/../nvidia/nccl
   export PATH=$root/build/bin:$kit/bin:$PATH PYTHONPATH=$kit/python BALLAST_BUILD_DIR=$root/build
   export OPAL_PREFIX=$kit PRTE_PREFIX=$kit PMIX_PREFIX=$kit OMPI_PRTERUN=$kit/bin/prterun
-  export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 PMIX_MCA_pcompress_base_silence_warning=1
   cmake -S "$root" -B "$root/build" --log-level=WARNING -DBALLAST_CUDA=ON -DCMAKE_CXX_FLAGS_RELEASE='-O2 -DNDEBUG' \
     -DTORCH_CUDA_ARCH_LIST='8.0;9.0+PTX' -DCMAKE_PREFIX_PATH="$kit;$torch;$nccl" -DBALLAST_TEST_PYTHON="$python" \
     -DPKG_CONFIG_EXECUTABLE="$kit/bin/pkg-config.bin" -DCMAKE_BUILD_RPATH="$kit/lib;$nccl/lib" \
