@@ -53,9 +53,9 @@ std::string describe_job(const Job& job) {
   std::string method = job.config.lora ? "LoRA" : "full fine-tune";
   if (job.config.quantization != Quantization::none)
     method += job.config.quantization == Quantization::nf4 ? " on NF4" : " on int8";
-  return fmt::format("{}, {} of {} weights trained, {} rows of {} tokens a step", method, count(trainable),
+  return fmt::format("{}, {} of {} weights trained, {} row{} of {} tokens a step", method, count(trainable),
                      count(trainable + job.parameters.count(false)), job.global_batch_size(),
-                     job.config.data.sequence_len);
+                     job.global_batch_size() == 1 ? "" : "s", job.config.data.sequence_len);
 }
 
 std::string usage(int64_t needed, int64_t capacity) {
