@@ -74,7 +74,9 @@ def test_8_bit_adamw_is_the_same_on_any_ranks(job):
     job.settings |= {"optimizer": "adamw_bnb_8bit", "global_batch_size": 1, "max_grad_norm": 0}
     losses = job.train().column("loss")
     assert job.train(3, state_shares=[1, 3, 2]).column("loss") == losses
-    assert job.train(2, **SIMULATED, **OFFLOAD_ALL).column("loss") == losses
+    # A GPU's attention adds in another order than the CPU's, so it is compared with itself.
+    on_gpu = job.train(**SIMULATED, **offload()).column("loss")
+    assert job.train(2, **SIMULATED, **OFFLOAD_ALL).column("loss") == on_gpu
     assert job.train(optimizer="adamw_torch").column("loss") == pytest.approx(losses, rel=2e-3)
 
 
