@@ -191,6 +191,14 @@ Claim::~Claim() {
   }
 }
 
+bool Claim::has_successor() const {
+  try {
+    return newest_generation(folder_.parent_path()) > generation_;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
 void Claim::check() const {
   if (newest_generation(folder_.parent_path()) == generation_ && lease_->is_ours()) return;
   throw Failure("another launch has taken over {}, or the folder was removed. This launch changes nothing more in it.",

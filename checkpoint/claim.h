@@ -43,6 +43,7 @@ class Claim {
   ~Claim();
 
   void check() const;  // throws Failure if another launch has taken over
+  bool has_successor() const;
 
   // An unused name in this generation's folder, which goes with the claim.
   fs::path scratch(std::string_view name);

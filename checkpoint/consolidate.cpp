@@ -4,6 +4,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/adapter_tensors.h"
 #include "checkpoint/claim.h"
 #include "checkpoint/format.h"
 #include "io/hub/hub.h"
@@ -14,104 +15,19 @@
 namespace ballast::checkpoint {
 namespace {
 
-constexpr std::string_view peft_prefix = "base_model.model.";
-constexpr std::string_view a_suffix = ".lora_A.weight";
-constexpr std::string_view b_suffix = ".lora_B.weight";
 const std::string head_name = "lm_head.weight";
 const std::string embedding_name = "model.embed_tokens.weight";
 
-// The two matrices of one adapted module: A is [rank, columns], and B is [rows, rank].
-struct LoraPair {
-  const TensorInfo* a = nullptr;
-  const TensorInfo* b = nullptr;
-};
-
-// By the name of the base model's weight. PEFT would load a stray or misshapen tensor as nothing, without a word.
-std::map<std::string, LoraPair> lora_pairs(const Reader& reader) {
-  const RunInfo& run = reader.manifest().run;
-  std::map<std::string, LoraPair> pairs;
-  for (const TensorInfo& tensor : run.tensors) {
-    const std::string& name = tensor.name;
-    const bool is_a = name.ends_with(a_suffix);
-    std::string module;
-    if (name.starts_with(peft_prefix) && (is_a || name.ends_with(b_suffix))) {
-      module = name.substr(0, name.size() - a_suffix.size()).erase(0, peft_prefix.size());
-    }
-    const auto names_it = [&](const std::string& target) { return ("." + module).ends_with("." + target); };
-    if (module.empty() || std::ranges::none_of(run.adapter->target_modules, names_it)) {
-      throw InputError("{}: {} is not a LoRA matrix of one of the adapter's target modules.", text_of(reader.folder()),
-                       name);
-    }
-    if (tensor.shape.size() != 2 || tensor.shape[is_a ? 0 : 1] != run.adapter->rank) {
-      throw InputError("{}: {} has the shape {}, which doesn't fit the adapter's rank of {}.", text_of(reader.folder()),
-                       name, format_shape(tensor.shape), run.adapter->rank);
-    }
-    LoraPair& pair = pairs[module + ".weight"];
-    (is_a ? pair.a : pair.b) = &tensor;
-  }
-  for (const auto& [weight, pair] : pairs) {
-    if (pair.a == nullptr || pair.b == nullptr) {
-      throw InputError("{}: the adapter has only one of the two LoRA matrices for {}.", text_of(reader.folder()),
-                       weight);
-    }
-  }
-  return pairs;
+TensorSource trained_tensor(Reader& reader, const TensorInfo& tensor, const std::string& name, NumberType type) {
+  return {name, tensor.shape, type, [&reader, &tensor](int64_t first, std::span<float> into) {
+            reader.read(tensor.name, weight_field, first, std::as_writable_bytes(into));
+          }};
 }
-
-// Adds scale * B * A to pieces of the base weights, a row at a time. It holds one pair, and never their product.
-class Merger {
- public:
-  explicit Merger(Reader& reader) : reader_(reader) {
-    const AdapterInfo& adapter = *reader.manifest().run.adapter;
-    const auto rank = static_cast<double>(adapter.rank);
-    scale_ = static_cast<float>(adapter.alpha / (adapter.rank_stabilized ? std::sqrt(rank) : rank));
-  }
-
-  void add(const LoraPair& pair, int64_t first, std::span<float> weights) {
-    if (loaded_ != &pair) {
-      load(*pair.a, a_);
-      load(*pair.b, b_);
-      loaded_ = &pair;
-    }
-    const int64_t rank = pair.a->shape[0];
-    const int64_t columns = pair.a->shape[1];
-    while (!weights.empty()) {
-      const int64_t column = first % columns;
-      const int64_t count = std::min({tile, columns - column, std::ssize(weights)});
-      std::array<float, tile> sum{};
-      for (int64_t k = 0; k < rank; ++k) {
-        const float factor = b_[first / columns * rank + k];
-        const float* row = &a_[k * columns + column];
-        for (int64_t at = 0; at < count; ++at) sum[at] += factor * row[at];
-      }
-      for (int64_t at = 0; at < count; ++at) weights[at] += scale_ * sum[at];
-      first += count;
-      weights = weights.subspan(count);
-    }
-  }
-
- private:
-  static constexpr int64_t tile = 1024;
-
-  void load(const TensorInfo& tensor, std::vector<float>& into) {
-    into.resize(element_count(tensor.shape));
-    reader_.read(tensor.name, weight_field, 0, std::as_writable_bytes(std::span(into)));
-  }
-
-  Reader& reader_;
-  float scale_;
-  const LoraPair* loaded_ = nullptr;
-  std::vector<float> a_;
-  std::vector<float> b_;
-};
 
 std::vector<TensorSource> trained_tensors(Reader& reader, NumberType type) {
   std::vector<TensorSource> tensors;
-  for (const TensorInfo& tensor : reader.manifest().run.tensors) {
-    tensors.push_back({tensor.name, tensor.shape, type, [&reader, &tensor](int64_t first, std::span<float> into) {
-                         reader.read(tensor.name, weight_field, first, std::as_writable_bytes(into));
-                       }});
-  }
+  for (const TensorInfo& tensor : reader.manifest().run.tensors)
+    tensors.push_back(trained_tensor(reader, tensor, tensor.name, type));
   return tensors;
 }
 
@@ -186,29 +102,37 @@ bool is_mask_buffer(std::string_view name) {
 }
 
 void write_merged(Reader& reader, const fs::path& folder, const ConsolidateOptions& options) {
-  const auto pairs = lora_pairs(reader);
+  const AdapterTensors adapter(reader);
   const WeightFiles base = open_base(reader, options.base_model);
   Json config = model_config(reader, options.type.value_or(reader.manifest().run.base_type));
   std::map<std::string, std::string> origins;  // of each tensor to write, in the base model
   for (const std::string& name : base.names()) {
     if (!is_mask_buffer(name)) origins[name] = name;
   }
-  if (pairs.contains(head_name)) {  // an adapted head no longer equals the embedding
+  // PEFT changes a tied embedding and head apart, so the result needs both.
+  if (adapter.changes(head_name) || adapter.changes(embedding_name)) {
     if (base.contains(embedding_name)) origins.try_emplace(head_name, embedding_name);
+    if (config.value("tie_word_embeddings", Json()) == true) origins.try_emplace(embedding_name, head_name);
     config["tie_word_embeddings"] = false;
   }
-  for (const auto& [name, pair] : pairs) {
-    const Shape shape{pair.b->shape[0], pair.a->shape[1]};
+  const auto require_in_base = [&](const std::string& name, const Shape& shape) {
     if (!origins.contains(name) || base.shape(origins.at(name)) != shape) {
       throw InputError("{} adapts {} with the shape {}, and the base model has no such tensor.",
                        text_of(reader.folder()), name, format_shape(shape));
     }
-  }
+  };
+  for (const auto& [name, pair] : adapter.pairs) require_in_base(name, {pair.b->shape[0], pair.a->shape[1]});
+  for (const auto& [name, tensor] : adapter.whole) require_in_base(name, tensor->shape);
   Merger merger(reader);
   std::vector<TensorSource> tensors;
   for (const auto& [name, origin] : origins) {
-    const LoraPair* pair = pairs.contains(name) ? &pairs.at(name) : nullptr;
-    tensors.push_back({name, base.shape(origin), options.type.value_or(base.type(origin)),
+    const NumberType type = options.type.value_or(base.type(origin));
+    if (adapter.whole.contains(name)) {
+      tensors.push_back(trained_tensor(reader, *adapter.whole.at(name), name, type));
+      continue;
+    }
+    const LoraPair* pair = adapter.pairs.contains(name) ? &adapter.pairs.at(name) : nullptr;
+    tensors.push_back({name, base.shape(origin), type,
                        [&base, &merger, pair, from = origin](int64_t first, std::span<float> into) {
                          base.read(from, first, std::as_writable_bytes(into), NumberType::fp32);
                          if (pair != nullptr) merger.add(*pair, first, into);
@@ -232,6 +156,11 @@ void copy_model_files(const Reader& reader, const fs::path& folder) {
   throw InputError("{} already exists, and nothing is ever replaced. Choose a new or empty folder.", text_of(output));
 }
 
+void advise_on_serving(const AdapterInfo& adapter) {
+  if (!adapter.saved_modules.empty())
+    log::info("vLLM refuses an adapter with lora_modules_to_save. To serve this one, use `ballast consolidate --merge`.");
+}
+
 void consolidate_one(const fs::path& checkpoint, const ConsolidateOptions& options) {
   const ReadingMark mark(checkpoint);
   Reader reader(checkpoint);
@@ -245,6 +174,7 @@ void consolidate_one(const fs::path& checkpoint, const ConsolidateOptions& optio
     write_merged(reader, output.path(), options);
   } else {
     write_adapter(reader, output.path(), options.type.value_or(NumberType::fp32));
+    advise_on_serving(*run.adapter);
   }
   write_json(output.path() / origin_file, {{"run_id", run.id},
                                            {"step", reader.manifest().position.step},
@@ -256,7 +186,7 @@ void consolidate_one(const fs::path& checkpoint, const ConsolidateOptions& optio
 }  // namespace
 
 void write_adapter(Reader& reader, const fs::path& folder, NumberType type) {
-  lora_pairs(reader);
+  const AdapterTensors checked(reader);
   const RunInfo& run = reader.manifest().run;
   const AdapterInfo& adapter = *run.adapter;
   // Servers that check the file's types expect a whole alpha to be an integer.
@@ -271,6 +201,7 @@ void write_adapter(Reader& reader, const fs::path& folder, NumberType type) {
               {"lora_dropout", adapter.dropout},
               {"use_rslora", adapter.rank_stabilized},
               {"target_modules", adapter.target_modules},
+              {"modules_to_save", adapter.saved_modules.empty() ? Json() : Json(adapter.saved_modules)},
               {"bias", "none"},
               {"fan_in_fan_out", false},
               {"inference_mode", true}});

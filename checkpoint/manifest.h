@@ -45,6 +45,7 @@ struct AdapterInfo {
   double dropout = 0;
   bool rank_stabilized = false;
   std::vector<std::string> target_modules;
+  std::vector<std::string> saved_modules;  // trained whole
 };
 
 // What a run is. It is the same in all its checkpoints.
@@ -68,13 +69,16 @@ struct RunPosition {
   int64_t total_steps = 0;
   double loss_scale = 1;
   int64_t steps_since_overflow = 0;
-  std::optional<double> eval_loss;  // if it was measured at this step
+  std::optional<double> eval_loss;       // if it was measured at this step
+  std::optional<double> best_eval_loss;  // of all the steps so far
+  int64_t evaluations_since_best = 0;
 };
 
 struct Manifest {
   RunInfo run;
   RunPosition position;
-  bool requested = true;  // false for an automatic recovery save
+  bool requested = true;     // false for an automatic recovery save
+  std::string resumed_from;  // the resume_from_checkpoint that led here, if any
 };
 
 }  // namespace ballast::checkpoint

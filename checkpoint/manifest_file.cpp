@@ -37,7 +37,8 @@ Json run_json(const RunInfo& run) {
                        {"alpha", run.adapter->alpha},
                        {"dropout", run.adapter->dropout},
                        {"rank_stabilized", run.adapter->rank_stabilized},
-                       {"target_modules", run.adapter->target_modules}};
+                       {"target_modules", run.adapter->target_modules},
+{"saved_modules", run.adapter->saved_modules}};
   }
   return json;
 }
@@ -80,7 +81,10 @@ Json index_json(const Index& index) {
                {"loss_scale", position.loss_scale},
                {"steps_since_overflow", position.steps_since_overflow},
                {"eval_loss", nullptr},
+               {"best_eval_loss", position.best_eval_loss ? Json(*position.best_eval_loss) : Json()},
+               {"evaluations_since_best", position.evaluations_since_best},
                {"requested", index.manifest.requested},
+               {"resumed_from", index.manifest.resumed_from},
                {"run", run_json(index.manifest.run)},
                {"files", Json::object()},
                {"shards", Json::array()},
@@ -135,7 +139,8 @@ RunInfo parse_run(const Json& json) {
   if (const Json& adapter = json.at("adapter"); !adapter.is_null()) {
     run.adapter = AdapterInfo{count_of(adapter.at("rank")), adapter.at("alpha").get<double>(),
                               adapter.at("dropout").get<double>(), adapter.at("rank_stabilized").get<bool>(),
-                              adapter.at("target_modules").get<std::vector<std::string>>()};
+                              adapter.at("target_modules").get<std::vector<std::string>>(),
+adapter.value("saved_modules", std::vector<std::string>())};
   }
   return run;
 }
@@ -199,6 +204,9 @@ Index parse_index(const Json& json) {
   json.at("loss_scale").get_to(position.loss_scale);
   json.at("steps_since_overflow").get_to(position.steps_since_overflow);
   if (!json.at("eval_loss").is_null()) position.eval_loss = json.at("eval_loss").get<double>();
+  if (const Json best = json.value("best_eval_loss", Json()); !best.is_null()) position.best_eval_loss = best.get<double>();
+  position.evaluations_since_best = json.value("evaluations_since_best", int64_t{0});
+  index.manifest.resumed_from = json.value("resumed_from", "");
   for (const auto& [name, sum] : json.at("files").items()) {
     require(!name.starts_with('/') && name.find("..") == std::string::npos && name.find("//") == std::string::npos,
             "a file lies outside the folder");

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <thread>
+#include <utility>
 
 #include "checkpoint/claim.h"
 #include "checkpoint/consolidate.h"
@@ -17,7 +18,6 @@ namespace {
 
 constexpr std::string_view checkpoint_prefix = "checkpoint-";
 constexpr std::string_view damaged_prefix = "damaged-";
-constexpr int64_t recovery_saves = 2;
 constexpr std::array run_files = {"final", "metrics.jsonl", "summary.json", "config.resolved.yaml", "train.log"};
 constexpr std::array model_files = {"config.json",
                                     "generation_config.json",
@@ -130,27 +130,6 @@ void sync_tree(const fs::path& folder) {
   sync_path(folder);
 }
 
-struct Saved {
-  fs::path path;
-  bool requested;
-  std::optional<double> eval_loss;
-};
-
-// A damaged checkpoint takes no whole one's place among those that are kept.
-std::vector<Saved> whole_checkpoints(const fs::path& run_folder, const std::string& run_id) {
-  std::vector<Saved> saved;
-  for (const fs::path& path : list_checkpoints(run_folder)) {
-    try {
-      const Reader reader(path);
-      const Manifest& manifest = reader.manifest();
-      if (manifest.run.id == run_id) saved.push_back({path, manifest.requested, manifest.position.eval_loss});
-    } catch (const InputError&) {
-      continue;
-    }
-  }
-  return saved;
-}
-
 // Whether `old` is an output of the run, to which nobody has added a file.
 bool is_replaceable(const fs::path& old, const fs::path& replacement, const std::string& run_id) {
   if (!is_present(old / origin_file)) return false;
@@ -183,6 +162,28 @@ std::vector<fs::path> checkpoints_at(const fs::path& path) {
   return found;
 }
 
+std::vector<Saved> whole_checkpoints(const fs::path& run_folder, const std::string& run_id) {
+  std::vector<Saved> saved;
+  for (const fs::path& path : list_checkpoints(run_folder)) {
+    try {
+      const Reader reader(path);
+      const Manifest& manifest = reader.manifest();
+      if (manifest.run.id == run_id) saved.push_back({path, manifest.requested, manifest.position.eval_loss});
+    } catch (const InputError&) {
+      continue;
+    }
+  }
+  return saved;
+}
+
+const Saved* best_of(const std::vector<Saved>& saved) {
+  const Saved* best = nullptr;
+  for (const Saved& one : saved) {
+    if (one.eval_loss && (best == nullptr || *one.eval_loss <= *best->eval_loss)) best = &one;
+  }
+  return best;
+}
+
 void check_run_folder(const fs::path& run_folder, bool fresh) { identify_run(run_folder, fresh); }
 
 RunFolder::RunFolder(fs::path path, bool fresh, Patience patience) : path_(std::move(path)), patience_(patience) {
@@ -208,14 +209,31 @@ void RunFolder::move_run_aside() {
   }
   const std::vector<fs::path> checkpoints = list_checkpoints(path_);
   own.insert(own.end(), checkpoints.rbegin(), checkpoints.rend());
-  if (own.empty()) return;
-  const fs::path aside = unused_name(path_, "previous-run");
+  if (!own.empty()) log::info("The earlier run is now in {}.", text_of(move_aside(own)));
+}
+
+fs::path RunFolder::move_aside(const std::vector<fs::path>& entries) {
+  fs::path aside = unused_name(path_, "previous-run");
   make_folder(aside);
-  for (const fs::path& entry : own) claim_->move(entry, aside / entry.filename());
+  for (const fs::path& entry : entries) claim_->move(entry, aside / entry.filename());
   sync_path(aside);
   sync_path(path_);
-  log::info("The earlier run is now in {}.", text_of(aside));
+  return aside;
 }
+
+void RunFolder::go_back_to(const fs::path& checkpoint, int64_t step) {
+  std::vector<fs::path> later = list_checkpoints(path_);
+  std::error_code ignored;
+  std::erase_if(later, [&](const fs::path& one) { return step_of(one) < step || fs::equivalent(one, checkpoint, ignored); });
+  if (later.empty()) return;
+  if (is_present(path_ / "final")) later.push_back(path_ / "final");
+  std::ranges::reverse(later);
+  const fs::path aside = move_aside(later);
+  if (is_present(path_ / "metrics.jsonl")) write_atomically(aside / "metrics.jsonl", read_bytes(path_ / "metrics.jsonl"));
+  log::info("What the run had saved after step {} is now in {}.", step, text_of(aside));
+}
+
+bool RunFolder::is_taken_over() const { return claim_->has_successor(); }
 
 fs::path RunFolder::begin_save(int64_t step) {
   claim_->check();
@@ -230,6 +248,10 @@ fs::path RunFolder::commit(const fs::path& staging, const Manifest& manifest, st
   fs::path destination = path_ / checkpoint_name(manifest.position.step);
   if (!run_id_.empty() && manifest.run.id != run_id_) {
     throw InputError("{} holds another run's checkpoints. Choose another output_dir, or use --fresh.", text_of(path_));
+  }
+  if (is_present(destination) && destination == unsynced_commit_) {
+    abandon(staging);
+    return finish_commit();
   }
   if (is_present(destination)) {
     throw Failure("{} already exists, and is never replaced. Move it away to save this step again.",
@@ -247,9 +269,13 @@ fs::path RunFolder::commit(const fs::path& staging, const Manifest& manifest, st
   sync_tree(staging);
   claim_->move(staging, destination);
   run_id_ = manifest.run.id;
-  last_commit_ = destination;
+  last_commit_ = unsynced_commit_ = destination;
+  return finish_commit();
+}
+
+fs::path RunFolder::finish_commit() {
   sync_path(path_);
-  return destination;
+  return std::exchange(unsynced_commit_, {});
 }
 
 void RunFolder::abandon(const fs::path& staging) {
@@ -261,15 +287,13 @@ void RunFolder::abandon(const fs::path& staging) {
 
 void RunFolder::prune(int64_t limit) {
   claim_->check();
+  // A damaged checkpoint takes no whole one's place among those that are kept.
   const std::vector<Saved> saved = whole_checkpoints(path_, run_id_);
-  const Saved* best = nullptr;
-  for (const Saved& one : saved) {
-    if (one.eval_loss && (best == nullptr || *one.eval_loss < *best->eval_loss)) best = &one;
-  }
+  const Saved* best = best_of(saved);
   int64_t requested = 0;
   int64_t recovery = 0;
   for (const Saved& one : saved) {
-    const bool within_limit = one.requested ? limit <= 0 || ++requested <= limit : ++recovery <= recovery_saves;
+    const bool within_limit = one.requested ? limit <= 0 || ++requested <= limit : ++recovery <= recovery_saves_kept;
     if (!within_limit && &one != best && one.path != last_commit_) claim_->remove(one.path);
   }
 }

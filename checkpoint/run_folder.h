@@ -20,6 +20,20 @@ std::vector<fs::path> checkpoints_at(const fs::path& path);
 // two runs or of a newer format. Changes nothing.
 void check_run_folder(const fs::path& run_folder, bool fresh);
 
+constexpr int64_t recovery_saves_kept = 2;
+
+struct Saved {
+  fs::path path;
+  bool requested;
+  std::optional<double> eval_loss;
+};
+
+// The run's checkpoints whose files are all there, highest step first.
+std::vector<Saved> whole_checkpoints(const fs::path& run_folder, const std::string& run_id);
+
+// The earliest of those with the lowest evaluation loss. Null if none was evaluated.
+const Saved* best_of(const std::vector<Saved>& saved);
+
 // What a checkpoint carries so that a copy of its folder is complete.
 struct Attachments {
   std::string config_yaml;
@@ -46,12 +60,15 @@ class RunFolder {
   RunFolder& operator=(const RunFolder&) = delete;
   ~RunFolder();
 
+  bool is_taken_over() const;  // by a later launch; false if the folder can't be read
+
   // A new temporary folder, in which the ranks write their shards.
   fs::path begin_save(int64_t step);
 
   // Checks that the receipts cover every array of every tensor exactly once, writes the manifest, and renames the
   // folder to checkpoint-STEP, which it returns. A requested save of an adapter also gets adapter/.
-  // Empty receipts are skipped. Throws Failure, and replaces nothing, if that step already has a checkpoint.
+  // Empty receipts are skipped. Throws Failure, and replaces nothing, if that step already has a checkpoint; but a
+  // commit that failed after its rename may be tried again.
   fs::path commit(const fs::path& staging, const Manifest& manifest, std::span<const std::string> receipts,
                   const Attachments& attachments);
 
@@ -64,17 +81,24 @@ class RunFolder {
   // Renames a checkpoint that can't be resumed from, so that its step can be saved again. Deletes nothing.
   void set_aside(const fs::path& damaged);
 
+  // For a run that goes back to `checkpoint`, which may be anywhere: moves final/ and the other checkpoints of that step
+  // or later into previous-run-N, with a copy of the metrics.
+  void go_back_to(const fs::path& checkpoint, int64_t step);
+
   // Consolidates a checkpoint into final/, in place of the one that a shorter run left.
   void write_final(const fs::path& checkpoint);
 
  private:
+  fs::path finish_commit();
   void move_run_aside();
+  fs::path move_aside(const std::vector<fs::path>& entries);
 
   fs::path path_;
   Patience patience_;
   std::unique_ptr<Claim> claim_;
   std::string run_id_;  // of the checkpoints in the folder; empty while there are none
   fs::path last_commit_;
+  fs::path unsynced_commit_;  // renamed, and not yet safe from a power cut
 };
 
 }  // namespace ballast::checkpoint

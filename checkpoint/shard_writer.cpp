@@ -206,7 +206,7 @@ void write_blocks(const File& file, const Ranges& ranges, std::vector<Block>& bl
 }  // namespace
 
 std::string write_shard(const fs::path& folder, int rank, const std::string& run_id, int64_t step,
-                        std::span<const HeldRange> ranges) {
+                        std::span<const HeldRange> ranges, const std::function<void()>& when_read) {
   const fs::path path = folder / shard_name(rank);
   if (!is_word(run_id) || run_id.size() > 128) {
     throw Failure("cannot write {}: '{}' is not a valid run id.", text_of(path), run_id);
@@ -219,6 +219,7 @@ std::string write_shard(const fs::path& folder, int rank, const std::string& run
   Layout layout;
   const int64_t end = write_metadata(file, receipt.label, stored, layout);
   write_blocks(file, stored, layout.blocks);
+  if (when_read) when_read();
   const auto table = std::as_bytes(std::span(layout.blocks));
   write_at(file, layout.table_offset, table);
   const std::string label = format_label(receipt.label);

@@ -24,7 +24,8 @@ constexpr int64_t shard_writer_bytes(int64_t ranges) { return (int64_t{8} << 20)
 
 // Writes and syncs rank-NNNNN.h5 in `folder`. Refuses numbers that aren't finite. Returns a receipt, as opaque text,
 // for the rank that commits. Any thread may call it. It copies no block, and needs shard_writer_bytes of memory.
+// It calls `when_read` once it has no more need of the ranges' bytes, before it waits for the disk.
 std::string write_shard(const fs::path& folder, int rank, const std::string& run_id, int64_t step,
-                        std::span<const HeldRange> ranges);
+                        std::span<const HeldRange> ranges, const std::function<void()>& when_read = {});
 
 }  // namespace ballast::checkpoint

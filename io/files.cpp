@@ -87,6 +87,10 @@ void File::write(std::span<const std::byte> bytes) const {
   }
 }
 
+void File::truncate(int64_t size) const {
+  if (ftruncate(descriptor_, size) != 0) fail_to_write(path_);
+}
+
 void File::sync() const {
   if (fsync(descriptor_) != 0) fail_to_write(path_);
 }

@@ -31,6 +31,7 @@ class File {
   void read_at(int64_t offset, std::span<std::byte> into) const;  // all of it, or throws
   void write(std::span<const std::byte> bytes) const;
   void write(std::string_view text) const { write(std::as_bytes(std::span(text))); }
+  void truncate(int64_t size) const;
   void sync() const;
 
  private:

@@ -100,6 +100,7 @@ void copy_to(const fs::path& path) {
     auto& file = state().file.emplace("ballast", std::make_shared<spdlog::sinks::basic_file_sink_st>(text_of(path)));
     file.set_pattern("%Y-%m-%d %H:%M:%S %v");
     file.flush_on(spdlog::level::info);
+    file.set_error_handler([](const std::string&) {});  // on a full disk the messages still reach stderr
   } catch (const spdlog::spdlog_ex& error) {
     throw InputError("{}. Choose a place that you can write to.", error.what());
   }

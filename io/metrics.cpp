@@ -3,8 +3,11 @@
 #include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <utility>
 
+#include "io/error.h"
 #include "io/json.h"
+#include "io/log.h"
 
 namespace ballast {
 namespace {
@@ -23,9 +26,37 @@ File reopen(const fs::path& path, int64_t resumed_step) {
 }  // namespace
 
 MetricsFile::MetricsFile(const fs::path& run_folder, int64_t resumed_step)
-    : file_(reopen(run_folder / "metrics.jsonl", resumed_step)) {}
+    : file_(reopen(run_folder / "metrics.jsonl", resumed_step)), written_bytes_(file_.size()) {}
 
-void MetricsFile::add_step(const StepMetrics& metrics) const {
+void MetricsFile::flush() {
+  // A write that failed may have left half of a line.
+  if (failing_) file_.truncate(written_bytes_);
+  failing_ = true;
+  file_.write(unwritten_);
+  failing_ = false;
+  written_bytes_ += std::ssize(std::exchange(unwritten_, {}));
+}
+
+void MetricsFile::add(const std::string& line) {
+  const std::scoped_lock lock(mutex_);
+  unwritten_ += line + "\n";
+  const bool was_failing = failing_;
+  try {
+    flush();
+  } catch (const Failure& failure) {
+    if (!was_failing) log::warning("{} Its lines are kept until they can be written.", failure.what());
+  }
+}
+
+void MetricsFile::sync() {
+  {
+    const std::scoped_lock lock(mutex_);
+    flush();
+  }
+  file_.sync();
+}
+
+void MetricsFile::add_step(const StepMetrics& metrics) {
   Json line = {{"step", metrics.step},
                {"epoch", metrics.epoch},
                {"loss", metrics.loss},
@@ -37,11 +68,12 @@ void MetricsFile::add_step(const StepMetrics& metrics) const {
                {"tokens_per_second", static_cast<double>(metrics.tokens) / metrics.step_seconds},
                {"world_size", metrics.world_size}};
   if (metrics.loss_scale) line["loss_scale"] = *metrics.loss_scale;
-  file_.write(line.dump() + "\n");
+  if (metrics.save_wait_seconds > 0) line["save_wait_seconds"] = metrics.save_wait_seconds;
+  add(line.dump());
 }
 
-void MetricsFile::add_evaluation(int64_t step, double loss) const {
-  file_.write(Json{{"step", step}, {"eval_loss", loss}, {"eval_perplexity", std::exp(loss)}}.dump() + "\n");
+void MetricsFile::add_evaluation(int64_t step, double loss) {
+  add(Json{{"step", step}, {"eval_loss", loss}, {"eval_perplexity", std::exp(loss)}}.dump());
 }
 
 void write_summary(const fs::path& run_folder, const RunSummary& summary) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -20,20 +21,28 @@ struct StepMetrics {
   double step_seconds;
   int world_size;
   std::optional<double> loss_scale;
+  double save_wait_seconds = 0;
 };
 
-// A run's metrics.jsonl. Each line is written at once.
+// A run's metrics.jsonl. Each line is written at once; or, on a full disk, as soon as there is room. Thread-safe.
 class MetricsFile {
  public:
   // Drops what an earlier launch wrote after `resumed_step`, so that each step stands once. 0 drops everything.
   MetricsFile(const fs::path& run_folder, int64_t resumed_step);
 
-  void add_step(const StepMetrics& metrics) const;
-  void add_evaluation(int64_t step, double loss) const;
-  void sync() const { file_.sync(); }
+  void add_step(const StepMetrics& metrics);
+  void add_evaluation(int64_t step, double loss);
+  void sync();  // throws Failure unless all the lines so far are on the disk
 
  private:
+  void add(const std::string& line);
+  void flush();
+
   File file_;
+  std::mutex mutex_;
+  int64_t written_bytes_;
+  std::string unwritten_;
+  bool failing_ = false;
 };
 
 struct RankSummary {

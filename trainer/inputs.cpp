@@ -1,9 +1,9 @@
 #include "trainer/inputs.h"
 
-#include "checkpoint/run_folder.h"
+#include "io/data/generation_config.h"
 #include "io/log.h"
 #include "trainer/plan/advice.h"
-#include "trainer/run_identity.h"
+#include "trainer/saving/run_identity.h"
 
 namespace ballast {
 namespace {
@@ -18,6 +18,14 @@ void require_same_on_all(const World& world, const Config& config, std::string_v
   });
 }
 
+checkpoint::Attachments attachments_of(const DataConfig& data, const fs::path& model_folder) {
+  checkpoint::Attachments attachments{.model_folder = model_folder};
+  if (!data.chat_template_jinja.empty()) attachments.model_files["chat_template.jinja"] = data.chat_template_jinja;
+  if (std::string text = generation_config(data, model_folder); !text.empty())
+    attachments.model_files["generation_config.json"] = std::move(text);
+  return attachments;
+}
+
 }  // namespace
 
 Inputs open_inputs(const World& world, const ConfigSource& source, bool fresh) {
@@ -30,7 +38,7 @@ Inputs open_inputs(const World& world, const ConfigSource& source, bool fresh) {
   int64_t resumed_batch = 0;
   world.on_first([&] {
     checkpoint::check_run_folder(config.output_dir, fresh);
-    if (!fresh) resumed_batch = resumed_global_batch(config);
+    resumed_batch = resumed_global_batch(config, fresh);
     Config early = config;
     if (resumed_batch > 0) {
       early.loop.global_batch_size = resumed_batch;
@@ -57,6 +65,7 @@ Inputs open_inputs(const World& world, const ConfigSource& source, bool fresh) {
   world.on_first([&] {
     inputs->base_fingerprint = inputs->weights.base().fingerprint();
     open_data();
+    inputs->attachments = attachments_of(config.data, sources.model);
   });
   world.agree([&] {
     if (!world.is_first()) open_data();

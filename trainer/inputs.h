@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/run_folder.h"
 #include "io/data/prepared.h"
 #include "io/model/sources.h"
 #include "trainer/comm/survey.h"
@@ -14,7 +15,8 @@ struct Inputs {
   ModelSources sources;
   InitialWeights weights;
   PreparedData data;
-  std::string base_fingerprint;  // on the first rank
+  std::string base_fingerprint;  // these two on the first rank
+  checkpoint::Attachments attachments;
 };
 
 // Collective. The first rank downloads and tokenises while the others wait. A job that can't fit is refused before

@@ -51,7 +51,7 @@ Learner::Learner(RankState& rank)
       loss_scale_{rank.job.scales_loss()} {}
 
 StepResult Learner::step(int64_t step, const Split& data, const std::vector<int64_t>& row_numbers,
-                         double learning_rate) {
+                         double learning_rate, const std::function<void()>& before_update) {
   const Batch batch(data, row_numbers);
   const uint64_t dropout_seed = mix(static_cast<uint64_t>(rank_.job.config.seed), static_cast<uint64_t>(step));
   while (true) {
@@ -73,6 +73,7 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
     if (std::isfinite(norm)) {
       const double limit = rank_.job.config.optimizer.max_grad_norm;
       const double clipping = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;
+      before_update();
       optimizer_.update({step, learning_rate, clipping / scale});
       loss_scale_.count_good_step();
       rebalance(std::span(sums).subspan(units + 2));

@@ -8,9 +8,11 @@
 #include "trainer/doctor/doctor.h"
 #include "trainer/kernels/aten.h"
 #include "trainer/plan/advice.h"
+#include "trainer/plan/disk.h"
 #include "trainer/plan/machine.h"
 #include "trainer/plan/report.h"
-#include "trainer/run_identity.h"
+#include "trainer/saving/resume.h"
+#include "trainer/saving/run_identity.h"
 #include "trainer/shard/load.h"
 
 namespace ballast {
@@ -22,10 +24,13 @@ TrainingRun::TrainingRun(const World& world, const ConfigSource& source, bool fr
       plan_(make_plan(job_)),
       batches_(inputs_.data.train.row_count(), job_.global_batch_size(), job_.config.data.shuffle, job_.config.seed),
       schedule_(job_.config, batches_.steps_per_epoch()),
-      manifest_{describe_run(inputs_), {.total_steps = schedule_.total_steps()}},
-      resolved_yaml_(to_yaml(resolved_config(job_, plan_))) {
+      manifest_{describe_run(inputs_), {.total_steps = schedule_.total_steps()}} {
+  world.agree([&] {
+    if (world.is_first() && !plan_.fits()) refuse_to_start(job_, plan_);
+    check_file_size_limit(job_, plan_, world.rank());
+  });
   world.on_first([&] {
-    if (!plan_.fits()) refuse_to_start(job_, plan_);
+    inputs_.attachments.config_yaml = to_yaml(resolved_config(job_, plan_));
     claim_folder(fresh);
     announce();
   });
@@ -33,7 +38,6 @@ TrainingRun::TrainingRun(const World& world, const ConfigSource& source, bool fr
 
   open_device();
   learner_.emplace(*rank_);
-  saved_.emplace(*rank_, *learner_, folder_.get());
 }
 
 void TrainingRun::open_device() {
@@ -52,19 +56,33 @@ void TrainingRun::open_device() {
 
 void TrainingRun::claim_folder(bool fresh) {
   const fs::path& path = job_.config.output_dir;
-  const auto adopt_saved_run = [&] {
-    const std::optional<checkpoint::Manifest> saved = newest_manifest(path);
-    if (!saved) return;
-    require_same_run(job_.config, *saved, manifest_.run, schedule_.total_steps());
-    manifest_.run.id = saved->run.id;
+  const auto adopt_saved_run = [&](bool from_scratch) {
+    const std::optional<Start> start = find_start(job_.config, from_scratch);
+    if (!start) return int64_t{0};
+    require_same_run(job_.config, *start, manifest_.run, schedule_.total_steps());
+    manifest_.run.id = start->manifest.run.id;
+    manifest_.resumed_from = start->manifest.resumed_from;
+    chosen_start_ = start->is_chosen ? start->checkpoint : fs::path();
+    return start->manifest.position.step;
   };
-  // Before the claim, so that a refusal leaves the folder untouched; and after, when no other job can be saving.
-  if (!fresh) adopt_saved_run();
+  // Before the claim, so that a refusal leaves the folder untouched; and after, when no other job can be saving, and
+  // what a killed one had half written is gone.
+  const int64_t first_step = adopt_saved_run(fresh);
+  if (fresh) check_disk(first_step, true);
   folder_ = std::make_unique<checkpoint::RunFolder>(path, fresh);
-  adopt_saved_run();
+  if (!fresh) check_disk(adopt_saved_run(false), false);
   log::copy_to(path / "train.log");
   remove_summary(path);
-  write_atomically(path / "config.resolved.yaml", resolved_yaml_);
+  write_atomically(path / "config.resolved.yaml", inputs_.attachments.config_yaml);
+}
+
+void TrainingRun::check_disk(int64_t step, bool fresh) const {
+  SaveCounts saves{0, schedule_.saves_after(step)};
+  if (job_.config.loop.early_stopping_patience) saves.to_come = std::min<int64_t>(saves.to_come, 1);
+  if (!fresh)
+    saves.on_disk = std::ranges::count_if(checkpoint::whole_checkpoints(job_.config.output_dir, manifest_.run.id),
+                                          &checkpoint::Saved::requested);
+  check_disk_space(job_, plan_, saves);
 }
 
 void TrainingRun::announce() const {
@@ -81,12 +99,14 @@ void TrainingRun::start() {
   const WeightSource initial = [&](const Tensor& tensor, int64_t first, std::span<float> into) {
     inputs_.weights.read(job_, tensor, first, into);
   };
-  if (const std::optional<checkpoint::Manifest> resumed = saved_->resume()) {
+  if (const std::optional<Resumed> resumed = resume(*rank_, learner_->optimizer(), folder_.get(), chosen_start_)) {
     const checkpoint::RunPosition& position = resumed->position;
-    manifest_.position.step = position.step;
+    last_checkpoint_ = resumed->checkpoint;
+    manifest_.position = position;
+    manifest_.position.total_steps = schedule_.total_steps();
     if (LossScale& scale = learner_->loss_scale(); scale.dynamic && position.steps_since_overflow > 0)
       scale = {true, position.loss_scale, position.steps_since_overflow};
-    log::info("Resuming from {}, at step {} of {}", text_of(saved_->newest()), position.step, schedule_.total_steps());
+    log::info("Resuming from {}, at step {} of {}", text_of(last_checkpoint_), position.step, schedule_.total_steps());
     if (position.total_steps != schedule_.total_steps())
       log::info("The run had {} steps: the learning rate now follows the longer schedule", position.total_steps);
   } else {
@@ -94,13 +114,14 @@ void TrainingRun::start() {
   }
   load_shards(*rank_, false, initial);
   world_.on_first([&] { metrics_.emplace(job_.config.output_dir, manifest_.position.step); });
+  saver_.emplace(*rank_, learner_->optimizer(), SaveTarget{folder_.get(), metrics_ ? &*metrics_ : nullptr, inputs_.attachments});
 }
 
 ExitStatus TrainingRun::train(const std::atomic<bool>& stop_requested) {
   try {
     start();
     const ExitStatus status = run_steps(stop_requested);
-    if (status == ExitStatus::done) world_.on_first([&] { folder_->write_final(saved_->newest()); });
+    if (status == ExitStatus::done) world_.on_first([&] { write_final(); });
     summarize(status == ExitStatus::done ? "completed" : "stopped");
     if (status == ExitStatus::done) {
       log::info("Done: the {} is in {}", job_.config.lora ? "adapter" : "model",
@@ -110,24 +131,30 @@ ExitStatus TrainingRun::train(const std::atomic<bool>& stop_requested) {
     }
     return status;
   } catch (const SharedError& error) {
+    saver_.reset();  // a save that is under way still commits
     summarize("failed", error.what());
     throw;
   }
 }
 
 ExitStatus TrainingRun::run_steps(const std::atomic<bool>& stop_requested) {
-  const int64_t& step = manifest_.position.step;
-  if (step == 0 && !job_.config.loop.evaluation.never) evaluate();
-  Progress progress("step", Progress::Unit::count, schedule_.total_steps(), step);
-  while (step < schedule_.total_steps()) {
+  using enum Saver::Due;
+  const checkpoint::RunPosition& position = manifest_.position;
+  const auto is_over = [&] { return position.step == schedule_.total_steps() || is_out_of_patience(); };
+  if (position.step == 0 && !job_.config.loop.evaluation.never) evaluate();
+  Progress progress("step", Progress::Unit::count, schedule_.total_steps(), position.step);
+  while (!is_over()) {
     take_step(progress);
-    if (schedule_.evaluates(step)) evaluate();
+    if (schedule_.evaluates(position.step)) evaluate();
 
-    std::array<double, 1> stop_votes{stop_requested ? 1.0 : 0.0};
-    world_.sum(stop_votes);
-    const bool stops = stop_votes[0] > 0 && step < schedule_.total_steps();
-    if (schedule_.saves(step) || stops) save(schedule_.saves(step));
-    if (stops) return ExitStatus::stopped;
+    const bool is_requested = schedule_.saves(position.step) || is_over();
+    if (world_.largest(stop_requested ? 1 : 0) > 0 || is_over()) {
+      last_checkpoint_ = saver_->save_now(manifest_, is_requested ? requested : recovery);
+      return is_over() ? ExitStatus::done : ExitStatus::stopped;
+    }
+    const bool is_best = job_.config.loop.load_best_model_at_end && position.eval_loss && position.evaluations_since_best == 0;
+    const Saver::Due otherwise = is_best ? recovery : nothing;
+    saver_->after_step(manifest_, is_requested ? requested : otherwise);
   }
   return ExitStatus::done;
 }
@@ -136,10 +163,15 @@ void TrainingRun::take_step(Progress& progress) {
   const Stopwatch watch;
   const int64_t step = manifest_.position.step + 1;
   const double rate = schedule_.learning_rate(step);
-  const StepResult result = learner_->step(step, inputs_.data.train, batches_.rows_of(step), rate);
+  const StepResult result = learner_->step(step, inputs_.data.train, batches_.rows_of(step), rate, [&] { saver_->before_update(); });
   const double seconds = watch.seconds();
   const LossScale& scale = learner_->loss_scale();
-  manifest_.position = {step, schedule_.total_steps(), scale.value, scale.steps_since_overflow};
+  checkpoint::RunPosition& position = manifest_.position;
+  position.step = step;
+  position.loss_scale = scale.value;
+  position.steps_since_overflow = scale.steps_since_overflow;
+  position.eval_loss.reset();
+  const double waited = schedule_.logs(step) ? saver_->take_waited_seconds() : 0;
   if (!world_.is_first()) return;
 
   const std::string detail =
@@ -151,25 +183,49 @@ void TrainingRun::take_step(Progress& progress) {
   progress.report(step, detail);
   metrics_->add_step({step, schedule_.epoch(step), result.loss, result.token_accuracy, result.gradient_norm, rate,
                       result.tokens, seconds, world_.size(),
-                      scale.dynamic ? std::optional(scale.value) : std::nullopt});
+                      scale.dynamic ? std::optional(scale.value) : std::nullopt, waited});
 }
 
 void TrainingRun::evaluate() {
   if (inputs_.data.validation.row_count() == 0) return;
   const double loss = learner_->evaluate(inputs_.data.validation);
-  if (std::isfinite(loss)) manifest_.position.eval_loss = loss;
-  log::info("Evaluation loss at step {}: {:.4f}", manifest_.position.step, loss);
-  if (metrics_) metrics_->add_evaluation(manifest_.position.step, loss);
+  checkpoint::RunPosition& position = manifest_.position;
+  log::info("Evaluation loss at step {}: {:.4f}", position.step, loss);
+  if (metrics_) metrics_->add_evaluation(position.step, loss);
+  if (position.step == 0) return;  // the model as it came is no candidate for the best
+  ++position.evaluations_since_best;
+  if (!std::isfinite(loss)) return;
+  position.eval_loss = loss;
+  if (position.best_eval_loss && loss >= *position.best_eval_loss) return;
+  position.best_eval_loss = loss;
+  position.evaluations_since_best = 0;
 }
 
-void TrainingRun::save(bool requested) {
-  checkpoint::Attachments attachments{resolved_yaml_, inputs_.sources.model};
-  if (const std::string& trained = job_.config.data.chat_template_jinja; !trained.empty())
-    attachments.model_files["chat_template.jinja"] = trained;
-  manifest_.requested = requested;
-  world_.on_first([&] { metrics_->sync(); });  // a resumed run can't write the earlier steps' lines again
-  saved_->save(manifest_, attachments);
-  log::info("Saved {}", text_of(saved_->newest()));
+bool TrainingRun::is_out_of_patience() const {
+  const std::optional<int64_t>& patience = job_.config.loop.early_stopping_patience;
+  return patience && manifest_.position.evaluations_since_best >= *patience;
+}
+
+void TrainingRun::write_final() const {
+  const checkpoint::RunPosition& position = manifest_.position;
+  if (position.step < schedule_.total_steps())
+    log::info("Stopping early at step {}: {} evaluations have brought no lower loss", position.step,
+              position.evaluations_since_best);
+  folder_->write_final(job_.config.loop.load_best_model_at_end ? best_checkpoint() : last_checkpoint_);
+}
+
+fs::path TrainingRun::best_checkpoint() const {
+  std::vector<checkpoint::Saved> saved = checkpoint::whole_checkpoints(job_.config.output_dir, manifest_.run.id);
+  // A run that went on from another folder may have left its best there.
+  if (!manifest_.resumed_from.empty())
+    for (const checkpoint::Saved& one : checkpoint::whole_checkpoints(fs::path(manifest_.resumed_from).parent_path(), manifest_.run.id))
+      if (one.eval_loss == manifest_.position.best_eval_loss) saved.insert(saved.begin(), one);
+  const checkpoint::Saved* best = checkpoint::best_of(saved);
+  if (best == nullptr || best->eval_loss != manifest_.position.best_eval_loss)
+    log::warning("The step with the lowest evaluation loss has no checkpoint, so the best of the others is used");
+  if (best == nullptr) return last_checkpoint_;
+  log::info("The best checkpoint is {}, with an evaluation loss of {:.4f}", text_of(best->path), *best->eval_loss);
+  return best->path;
 }
 
 void TrainingRun::summarize(const std::string& status, const std::string& error) const {
@@ -186,6 +242,7 @@ void TrainingRun::record_failure(const std::string& error) const {
 }
 
 void TrainingRun::try_to_write(const RunSummary& summary) const {
+  if (folder_ && folder_->is_taken_over()) return;
   try {
     write_summary(job_.config.output_dir, summary);
   } catch (const Failure& failure) {

@@ -7,8 +7,9 @@
 #include "io/metrics.h"
 #include "io/progress.h"
 #include "trainer/inputs.h"
+#include "trainer/learner.h"
 #include "trainer/optim/schedule.h"
-#include "trainer/saved_state.h"
+#include "trainer/saving/saver.h"
 
 namespace ballast {
 
@@ -26,13 +27,16 @@ class TrainingRun {
 
  private:
   void claim_folder(bool fresh);
+  void check_disk(int64_t step, bool fresh) const;
   void announce() const;
   void open_device();
   void start();
   ExitStatus run_steps(const std::atomic<bool>& stop_requested);
   void take_step(Progress& progress);
   void evaluate();
-  void save(bool requested);
+  bool is_out_of_patience() const;
+  void write_final() const;
+  fs::path best_checkpoint() const;
   void summarize(const std::string& status, const std::string& error = {}) const;
   void try_to_write(const RunSummary& summary) const;
 
@@ -43,13 +47,14 @@ class TrainingRun {
   Batches batches_;
   Schedule schedule_;
   checkpoint::Manifest manifest_;
-  std::string resolved_yaml_;
-  std::unique_ptr<checkpoint::RunFolder> folder_;  // these two on the first rank
+  std::unique_ptr<checkpoint::RunFolder> folder_;  // these four on the first rank
+  fs::path chosen_start_;
+  fs::path last_checkpoint_;
   std::optional<MetricsFile> metrics_;
   std::unique_ptr<Device> device_;
   std::optional<RankState> rank_;
   std::optional<Learner> learner_;
-  std::optional<SavedState> saved_;
+  std::optional<Saver> saver_;
 };
 
 }  // namespace ballast

@@ -57,6 +57,7 @@ struct LoraConfig {
   bool rank_stabilized = false;             // peft_use_rslora
   bool target_linear = false;               // every projection in the blocks
   std::vector<std::string> target_modules;  // ends of module names, as PEFT matches them
+  std::vector<std::string> saved_modules;   // lora_modules_to_save: trained whole
   std::string start_from;                   // lora_model_dir: a folder or a name on the hub
 
   bool operator==(const LoraConfig&) const = default;
@@ -98,7 +99,12 @@ struct LoopConfig {
   Interval logging;
   Interval evaluation;
   Interval saving;
+  std::optional<double> save_seconds;
   int64_t save_total_limit = 4;
+  double recovery_save_seconds = 60;  // the shortest time between them; 0 makes none
+  bool load_best_model_at_end = false;
+  std::optional<int64_t> early_stopping_patience;
+  std::string resume_from;  // resume_from_checkpoint
 
   bool operator==(const LoopConfig&) const = default;
 };
@@ -117,6 +123,7 @@ struct TuningConfig {
   Auto<bool> offload_parameters;
   Auto<bool> offload_optimizer;
   Auto<bool> offload_activations;
+  Auto<bool> snapshot_to_host;  // a save copies the device's state to the host, and writes it from there
   Auto<int64_t> mlp_tile_tokens;
   std::vector<double> batch_shares;  // one for each rank; empty is auto
   std::vector<double> state_shares;

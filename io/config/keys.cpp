@@ -124,6 +124,8 @@ void add_adapter_keys(Keys& keys, Draft& draft) {
       "Adapts every projection in the blocks.");
   add(keys, "lora_target_modules", result, listed_in(lora.target_modules, text(), ""),
       "The ends of module names, such as `q_proj`; or `all-linear`.");
+  add(keys, "lora_modules_to_save", result, listed_in(lora.saved_modules, text(), ""),
+      "Modules that are trained whole: the embedding, the head or norms.");
   add(keys, "lora_model_dir", result, held_in(lora.start_from, folder_or_hub_name()),
       "An adapter to start from. It supplies the rank, alpha and targets that are unset.");
 }
@@ -169,6 +171,13 @@ void add_optimizer_keys(Keys& keys, OptimizerConfig& optimizer) {
   add(keys, "warmup_ratio", result, held_in(optimizer.warmup_ratio, number(share)), "Or its share of all the steps.");
 }
 
+// transformers' own argument may be true, for the newest checkpoint, which is what happens anyway.
+Codec<std::string> checkpoint_path() {
+  Codec<std::string> codec = input_path();
+  codec.read = [read = codec.read](const Value& value) { return is_one_of(value, "true false") ? "" : read(value); };
+  return codec;
+}
+
 void add_loop_keys(Keys& keys, Draft& draft) {
   LoopConfig& loop = draft.config.loop;
   const auto strategies = choice<Strategy>({"no", "steps", "epoch"});
@@ -187,7 +196,18 @@ void add_loop_keys(Keys& keys, Draft& draft) {
   add(keys, "saves_per_epoch", honoured, held_in(draft.saving.per_epoch, integer(0)), "Or their number an epoch.");
   add(keys, "save_strategy", honoured, held_in(draft.saving.strategy, strategies),
       "`steps`, by itself, is every 500. The last step is always saved.");
-  add(keys, "save_total_limit", honoured, held_in(loop.save_total_limit, integer(1)), "Checkpoints to keep.");
+  add(keys, "save_seconds", honoured, held_in(loop.save_seconds, number(positive)),
+      "Also saves each time that this many have passed.");
+  add(keys, "save_total_limit", honoured, held_in(loop.save_total_limit, integer(1)),
+      "Checkpoints to keep, besides the best and the recovery saves.");
+  add(keys, "recovery_save_seconds", honoured, held_in(loop.recovery_save_seconds, number(not_negative)),
+      "The shortest time between automatic saves. 0 makes none.");
+  add(keys, "load_best_model_at_end", honoured, held_in(loop.load_best_model_at_end, flag()),
+      "`final/` gets the step with the lowest evaluation loss.");
+  add(keys, "early_stopping_patience", honoured, held_in(loop.early_stopping_patience, integer(0)),
+      "Ends the run after this many evaluations without a new lowest loss. Implies `load_best_model_at_end`.");
+  add(keys, "resume_from_checkpoint", honoured, held_in(loop.resume_from, checkpoint_path()),
+      "Starts from this checkpoint, in place of the newest in `output_dir`.");
 }
 
 // Axolotl's other values ask for recomputation with one or another kind of offload, which the plan chooses here.
@@ -216,6 +236,8 @@ void add_tuning_keys(Keys& keys, TuningConfig& tuning) {
       "The same for gradients and optimizer state.");
   add(keys, "offload.activations activation_offloading", honoured, held_in(tuning.offload_activations, offload, "auto"),
       "The same for saved activations.");
+  add(keys, "snapshot_to_host", honoured, held_in(tuning.snapshot_to_host, flag(), "auto"),
+      "A save copies a GPU's state to host memory first, so that training needn't wait for the disk.");
   add(keys, "mlp_tile_tokens", honoured, held_in(tuning.mlp_tile_tokens, integer(1), "auto"),
       "Tokens that pass through an MLP at once.");
   add(keys, "batch_shares", honoured, listed_in(tuning.batch_shares, number(not_negative), "auto"),

@@ -81,8 +81,8 @@ constexpr auto unsupported = std::to_array<Unsupported>({
     {top, "tokenizer_legacy", "Remove it: the model's tokenizer is used as it was saved.", ""},
     {top, "model_config overrides_of_model_config model_kwargs overrides_of_model_kwargs rope_scaling",
      "Make the change in config.json, in a copy of the model's folder."},
-    {top, "lora_modules_to_save peft_trainable_token_indices",
-     "Remove it to leave those weights frozen, or remove `adapter` to train them all."},
+    {top, "peft_trainable_token_indices", "Train the whole embedding and head with `lora_modules_to_save`."},
+    {top, "peft_ensure_weight_tying", "Remove it: `lora_modules_to_save` trains a tied embedding and head apart."},
     {top, "unfrozen_parameters lisa_*", "Remove it to train all the weights, or use `adapter: lora`."},
     {top,
      "peft peft_use_dora peft_layers_to_transform peft_layers_pattern peft_layer_replication lora_target_parameters "
@@ -114,10 +114,7 @@ constexpr auto unsupported = std::to_array<Unsupported>({
      "rl rl_beta trl dpo_* orpo_alpha kto_* reward_model process_reward_model use_dft use_eaft use_pose s2_attention "
      "scaling_softmax reinit_weights trainer_cls",
      "Remove it: Ballast does supervised fine-tuning of the model as it is."},
-    {top, "resume_from_checkpoint", "Remove it: the same command resumes from the newest checkpoint in `output_dir`."},
-    {top, "early_stopping_patience load_best_model_at_end loss_watchdog_threshold",
-     "Remove it, limit the run with `max_steps`, and give the checkpoint that you prefer to `ballast consolidate`.",
-     "false 0"},
+    {top, "loss_watchdog_threshold", "Remove it, or use `early_stopping_patience`.", "false 0"},
     {top, "slurm elastic cluster.setup cluster.env cluster.launcher_args cluster.rank_wrapper",
      "Remove it, and start `ballast train` with srun or mpirun from your own script."},
     {dataset, "data_files name revision", "Give each file on disk as the `path` of an item of `datasets`."},

@@ -93,6 +93,9 @@ std::optional<LoraConfig> lora_of(const Draft& draft, Reading& reading) {
   if (!std::ranges::all_of(lora.target_modules, is_module_name)) {
     reading.refuse("lora_target_modules", "takes names, not patterns. List them like `[q_proj, v_proj]`.");
   }
+  if (!std::ranges::all_of(lora.saved_modules, is_module_name)) {
+    reading.refuse("lora_modules_to_save", "takes names, not patterns. List them like `[embed_tokens, lm_head]`.");
+  }
   if (!draft.adapter || reading.has("lora_model_dir")) return lora;
   require(reading, "lora_r", "An adapter needs its rank, such as `lora_r: 16`.");
   require(reading, "lora_alpha", "An adapter needs its scale, such as `lora_alpha: 32`.");
@@ -131,6 +134,19 @@ Interval interval_of(IntervalKeys keys, IntervalNames names, std::optional<doubl
   return keys.strategy == Strategy::no ? Interval{.never = true} : Interval{.per_epoch = 1};
 }
 
+void resolve_best(LoopConfig& loop, bool has_validation, Reading& reading) {
+  if (loop.early_stopping_patience == 0) loop.early_stopping_patience.reset();
+  if (!has_validation || loop.evaluation.never) {
+    note_no_effect(reading, loop.load_best_model_at_end ? "load_best_model_at_end" : "", "nothing is evaluated");
+    loop.load_best_model_at_end = false;
+    if (loop.early_stopping_patience)
+      reading.refuse("early_stopping_patience", "needs evaluations. Set `val_set_size` and `eval_steps`, or remove it.");
+  } else if (loop.early_stopping_patience && !loop.load_best_model_at_end) {
+    note_no_effect(reading, "load_best_model_at_end", "`early_stopping_patience` turns it on");
+    loop.load_best_model_at_end = true;
+  }
+}
+
 void resolve_loop(Draft& draft, Reading& reading) {
   LoopConfig& loop = draft.config.loop;
   if (loop.max_steps <= 0) loop.max_steps.reset();
@@ -140,6 +156,7 @@ void resolve_loop(Draft& draft, Reading& reading) {
   loop.evaluation =
       interval_of(draft.evaluation, {"eval_steps", "evals_per_epoch", "eval_strategy"}, loop.logging.steps, reading);
   if (draft.config.data.val_set_size == 0) note_no_effect(reading, "eval_steps evals_per_epoch", "no `val_set_size`");
+  resolve_best(loop, draft.config.data.val_set_size > 0, reading);
   if (loop.global_batch_size && loop.gradient_accumulation_steps != 1) {
     note_no_effect(reading, "gradient_accumulation_steps", "`global_batch_size` is set");
   }

@@ -114,6 +114,7 @@ std::string to_yaml(const Config& config) {
 std::map<std::string, std::string> result_settings(const Config& config) {
   config::Draft draft = config::draft_of(config);
   config::make_set(draft.lora.target_modules);
+  config::make_set(draft.lora.saved_modules);
   for (DatasetConfig& dataset : draft.config.data.datasets) config::make_set(dataset.roles_to_train);
   // A template is too long to show in a list of differences.
   std::string& source = draft.config.data.chat_template_jinja;

@@ -35,6 +35,8 @@ class TurnFinder {
   // The turns that a template's {% generation %} blocks mark.
   std::vector<Turn> of_generation(const jinja::Rendered& rendered) const;
 
+  const std::vector<std::string>& closings() const { return closings_; }
+
  private:
   jinja::Span next_closing(std::string_view text, size_t from) const;
   jinja::Span closing_of(const Json& message, const Anchors& anchors, std::string_view text) const;

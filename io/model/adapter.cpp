@@ -20,15 +20,28 @@ std::set<std::string> all_projections(const Architecture& model) {
   return modules;
 }
 
+std::vector<std::string> savable_modules(const Architecture& model) {
+  std::vector<std::string> modules{model.embedding_module, model.head_module, model.final_norm_module};
+  for (int64_t layer = 0; layer < model.layers; ++layer)
+    for (const std::string& norm : {model.attention_norm_module, model.mlp_norm_module})
+      if (!norm.empty()) modules.push_back(block_module(model, layer, norm));
+  return modules;
+}
+
 std::string listed(const std::vector<std::string>& names) {
   std::string text;
   for (const std::string& name : names) text += (text.empty() ? "" : ", ") + name;
   return text;
 }
 
-std::set<std::string> modules_in(const fs::path& file, const Architecture& model) {
+std::set<std::string> modules_in(const fs::path& file, const Architecture& model, const std::set<std::string>& whole) {
   const std::vector<std::string> names = WeightFiles::of_file(file).names();
   std::set<std::string> unexplained(names.begin(), names.end());
+  for (const std::string& module : whole) {
+    unexplained.erase(saved_tensor(module + ".bias"));
+    if (unexplained.erase(saved_tensor(module + ".weight")) == 0)
+      throw InputError("{}: lacks {}, which is among its modules_to_save. Save the adapter again.", text_of(file), module);
+  }
   std::set<std::string> modules;
   for (const std::string& module : all_projections(model))
     if (unexplained.erase(lora_tensor(module, 'A')) + unexplained.erase(lora_tensor(module, 'B')) > 0)
@@ -36,7 +49,7 @@ std::set<std::string> modules_in(const fs::path& file, const Architecture& model
   if (!unexplained.empty())
     throw InputError(
         "{}: {} isn't a LoRA matrix of one of this model's projections. Check that base_model is the adapter's own; "
-        "adapters that train embeddings, biases or whole modules aren't supported.",
+        "adapters that train biases, or LoRA on the embedding or the head, aren't supported.",
         text_of(file), *unexplained.begin());
   if (modules.empty()) throw InputError("{}: holds no tensors. Save the adapter again.", text_of(file));
   return modules;
@@ -50,6 +63,26 @@ std::string block_module(const Architecture& model, int64_t layer, const std::st
 
 std::string lora_tensor(const std::string& module, char half) {
   return fmt::format("base_model.model.{}.lora_{}.weight", module, half);
+}
+
+std::string saved_tensor(const std::string& name) { return "base_model.model." + name; }
+
+std::set<std::string> saved_modules(const Architecture& model, const Config& config) {
+  if (!config.lora) return {};
+  const std::vector<std::string> candidates = savable_modules(model);
+  std::set<std::string> modules;
+  for (const std::string& name : config.lora->saved_modules) {
+    // PEFT takes any suffix here, so "norm" means all the norms.
+    const auto is_named = [&](const std::string& module) { return module.ends_with(name); };
+    if (std::ranges::none_of(candidates, is_named) || std::ranges::any_of(all_projections(model), is_named))
+      throw InputError(
+          "{}: lora_modules_to_save: \"{}\" isn't this model's embedding, head or one of its norms. Choose from {}, {}, "
+          "{} and {}, or remove `adapter` to train all the weights.",
+          text_of(config.file), name, last_part(model.embedding_module), model.head_module, model.attention_norm_module,
+          model.final_norm_module);
+    std::ranges::copy_if(candidates, std::inserter(modules, modules.end()), is_named);
+  }
+  return modules;
 }
 
 std::set<std::string> adapted_modules(const Architecture& model, const Config& config) {
@@ -87,18 +120,22 @@ void adopt_adapter(Config& config, const Architecture& model, const fs::path& ad
   const JsonSettings saved(adapter_folder / "adapter_config.json");
   if (saved.text("peft_type", "LORA") != "LORA") saved.refuse("peft_type", "isn't supported: only LORA is");
   for (const char* key : {"use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "lora_bias",
-                          "layer_replication", "alora_invocation_tokens", "target_parameters", "arrow_config"})
+                          "layer_replication", "alora_invocation_tokens", "target_parameters", "arrow_config", "ensure_weight_tying"})
     if (saved.is_on(key)) saved.refuse(key, "isn't supported. Merge the adapter with PEFT, and train from the result");
 
   LoraConfig& lora = *config.lora;
-  const auto disagree = [&](const std::string& ours, const std::string& theirs) {
-    saved.refuse(theirs,
+  const auto disagree = [&](const std::string& ours, const std::string& key) {
+    saved.refuse(key,
                  fmt::format("disagrees with {0} in {1}. Remove {0} to use the adapter's", ours, text_of(config.file)));
   };
   if (lora.rank != 0 && lora.rank != saved.size("r")) disagree("lora_r", "r");
   if (lora.alpha != 0 && lora.alpha != saved.positive("lora_alpha")) disagree("lora_alpha", "lora_alpha");
   if (lora.rank_stabilized && !saved.flag("use_rslora", false)) disagree("peft_use_rslora", "use_rslora");
-  const std::set<std::string> modules = modules_in(adapter_folder / "adapter_model.safetensors", model);
+  Config theirs{.file = adapter_folder / "adapter_config.json", .lora = LoraConfig{.saved_modules = saved.texts("modules_to_save")}};
+  const std::set<std::string> whole = saved_modules(model, theirs);
+  if (lora.saved_modules.empty()) lora.saved_modules = theirs.lora->saved_modules;
+  if (!std::ranges::includes(saved_modules(model, config), whole)) disagree("lora_modules_to_save", "modules_to_save");
+  const std::set<std::string> modules = modules_in(adapter_folder / "adapter_model.safetensors", model, whole);
   if (const auto asked = adapted_modules(model, config); !asked.empty() && asked != modules)
     disagree(lora.target_linear ? "lora_target_linear" : "lora_target_modules", "target_modules");
 

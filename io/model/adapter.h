@@ -15,10 +15,16 @@ std::string block_module(const Architecture& model, int64_t layer, const std::st
 // The name of a module's LoRA matrix in PEFT's files. `half` is 'A' or 'B'.
 std::string lora_tensor(const std::string& module, char half);
 
+// The name of a base model's tensor in PEFT's files, where it is trained whole.
+std::string saved_tensor(const std::string& name);
+
+// The full names of the modules in lora_modules_to_save. Refuses any but the embedding, the head and norms.
+std::set<std::string> saved_modules(const Architecture& model, const Config& config);
+
 // The full names of the modules that get adapters. Refuses a target that isn't a projection in a block.
 std::set<std::string> adapted_modules(const Architecture& model, const Config& config);
 
-// The same for adapter_config.json: a projection that is adapted in every block is named once.
+// Those for adapter_config.json: a projection that is adapted in every block is named once.
 std::vector<std::string> peft_targets(const Architecture& model, const std::set<std::string>& modules);
 
 // Fills in what the config leaves unset from the PEFT adapter that training starts from, and refuses a disagreement.

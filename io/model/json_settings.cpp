@@ -65,6 +65,14 @@ std::string JsonSettings::text(const std::string& key, const std::optional<std::
   return value(key).get<std::string>();
 }
 
+std::vector<std::string> JsonSettings::texts(const std::string& key) const {
+  if (!has(key)) return {};
+  const Json& list = value(key);
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), [](const Json& item) { return item.is_string(); }))
+    refuse(key, "must be a list of names");
+  return list.get<std::vector<std::string>>();
+}
+
 JsonSettings JsonSettings::section(const std::string& key) const {
   if (has(key) && !value(key).is_object()) refuse(key, "must be an object");
   return {file_, prefix_ + key + ".", std::make_shared<const Json>(has(key) ? value(key) : Json::object())};

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "io/json.h"
 
@@ -27,6 +28,7 @@ class JsonSettings {
   double positive(const std::string& key, std::optional<double> fallback = {}) const;
   bool flag(const std::string& key, bool fallback) const;
   std::string text(const std::string& key, const std::optional<std::string>& fallback = {}) const;
+  std::vector<std::string> texts(const std::string& key) const;  // empty if unset
   JsonSettings section(const std::string& key) const;  // empty if unset
 
   [[noreturn]] void refuse(const std::string& key, std::string_view problem) const;

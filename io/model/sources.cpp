@@ -9,7 +9,9 @@ ModelSources fetch_model(const Config& config, hub::Parts parts) {
   if (config.lora && !config.lora->start_from.empty()) sources.adapter = hub::adapter_folder(config.lora->start_from);
   if (parts == hub::Parts::config) return sources;
   Config completed = config;
-  adapted_modules(describe_model(completed, sources), completed);
+  const Architecture model = describe_model(completed, sources);
+  adapted_modules(model, completed);
+  saved_modules(model, completed);
   sources.model = hub::model_folder(config.base_model, config.revision_of_model, parts);
   return sources;
 }

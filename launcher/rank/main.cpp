@@ -44,6 +44,7 @@ Config doctor_config(const Arguments& arguments) {
 
 ExitStatus run_command(std::string_view command, const std::vector<std::string>& words) {
   const World world;
+  std::signal(SIGXFSZ, SIG_IGN);  // so that a write past `ulimit -f` fails with a message
   if (!world.is_first()) log::silence();
   std::optional<TrainingRun> run;
   try {

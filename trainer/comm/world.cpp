@@ -9,29 +9,9 @@ namespace ballast {
 namespace {
 
 template <typename T>
-void sum_over_world(std::span<T> values, MPI_Datatype type) {
-  meet(MPI_COMM_WORLD);
-  MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), type, MPI_SUM, MPI_COMM_WORLD);
-}
-
-std::vector<std::string> gather_texts(const World& world, const std::string& own, bool to_all) {
-  meet(MPI_COMM_WORLD);
-  const int length = static_cast<int>(own.size());
-  std::vector<int> lengths(static_cast<size_t>(world.size()));
-  MPI_Allgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, MPI_COMM_WORLD);
-  std::vector<int> starts(lengths.size());
-  std::exclusive_scan(lengths.begin(), lengths.end(), starts.begin(), 0);
-  const bool receives = to_all || world.is_first();
-  std::string all(static_cast<size_t>(receives ? starts.back() + lengths.back() : 0), '\0');
-  if (to_all) {
-    MPI_Allgatherv(own.data(), length, MPI_CHAR, all.data(), lengths.data(), starts.data(), MPI_CHAR, MPI_COMM_WORLD);
-  } else {
-    MPI_Gatherv(own.data(), length, MPI_CHAR, all.data(), lengths.data(), starts.data(), MPI_CHAR, 0, MPI_COMM_WORLD);
-  }
-  std::vector<std::string> texts;
-  for (size_t rank = 0; receives && rank < lengths.size(); ++rank)
-    texts.push_back(all.substr(starts[rank], lengths[rank]));
-  return texts;
+void reduce_over(MPI_Comm ranks, std::span<T> values, MPI_Datatype type, MPI_Op operation) {
+  meet(ranks);
+  MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), type, operation, ranks);
 }
 
 std::string_view variable(const char* name) {
@@ -55,15 +35,27 @@ World::World() {
   skip_fabrics_on_one_host();
   int granted = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted);
+  handle_ = MPI_Comm_c2f(MPI_COMM_WORLD);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
   MPI_Comm_size(MPI_COMM_WORLD, &size_);
   if (granted < MPI_THREAD_MULTIPLE && size_ > 1)
     throw Failure("This MPI library doesn't support threads. Use an Open MPI that has MPI_THREAD_MULTIPLE.");
 }
 
+World::World(const World& original, int handle)
+    : handle_(handle), is_duplicate_(true), rank_(original.rank_), size_(original.size_) {}
+
 World::~World() {
+  if (is_duplicate_) return;  // freeing it is collective, which an error on one rank can't be; MPI_Finalize does it
   meet(MPI_COMM_WORLD);
   MPI_Finalize();
+}
+
+std::unique_ptr<World> World::duplicate() const {
+  MPI_Comm copy = MPI_COMM_NULL;
+  meet(MPI_Comm_f2c(handle_));
+  MPI_Comm_dup(MPI_Comm_f2c(handle_), &copy);
+  return std::unique_ptr<World>(new World(*this, MPI_Comm_c2f(copy)));
 }
 
 int World::first_rank_of_node() const {
@@ -75,22 +67,49 @@ int World::first_rank_of_node() const {
   return first;
 }
 
+std::vector<std::string> World::gather_texts(const std::string& own, bool to_all) const {
+  if (size_ == 1) return {own};
+  MPI_Comm ranks = MPI_Comm_f2c(handle_);
+  meet(ranks);
+  const int length = static_cast<int>(own.size());
+  std::vector<int> lengths(static_cast<size_t>(size_));
+  MPI_Allgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, ranks);
+  std::vector<int> starts(lengths.size());
+  std::exclusive_scan(lengths.begin(), lengths.end(), starts.begin(), 0);
+  const bool receives = to_all || is_first();
+  std::string all(static_cast<size_t>(receives ? starts.back() + lengths.back() : 0), '\0');
+  if (to_all) {
+    MPI_Allgatherv(own.data(), length, MPI_CHAR, all.data(), lengths.data(), starts.data(), MPI_CHAR, ranks);
+  } else {
+    MPI_Gatherv(own.data(), length, MPI_CHAR, all.data(), lengths.data(), starts.data(), MPI_CHAR, 0, ranks);
+  }
+  std::vector<std::string> texts;
+  for (size_t rank = 0; receives && rank < lengths.size(); ++rank)
+    texts.push_back(all.substr(starts[rank], lengths[rank]));
+  return texts;
+}
+
 std::string World::broadcast(std::string from_first) const {
   if (!is_first()) from_first.clear();
   return all_gather(from_first).front();
 }
 
-std::vector<std::string> World::all_gather(const std::string& own) const { return gather_texts(*this, own, true); }
+std::vector<std::string> World::all_gather(const std::string& own) const { return gather_texts(own, true); }
 std::vector<std::string> World::gather_to_first(const std::string& own) const {
-  return gather_texts(*this, own, false);
+  return gather_texts(own, false);
 }
 
 void World::sum(std::span<double> values) const {
-  if (size_ > 1) sum_over_world(values, MPI_DOUBLE);
+  if (size_ > 1) reduce_over(MPI_Comm_f2c(handle_), values, MPI_DOUBLE, MPI_SUM);
 }
 
 void World::sum(std::span<float> values) const {
-  if (size_ > 1) sum_over_world(values, MPI_FLOAT);
+  if (size_ > 1) reduce_over(MPI_Comm_f2c(handle_), values, MPI_FLOAT, MPI_SUM);
+}
+
+double World::largest(double own) const {
+  if (size_ > 1) reduce_over(MPI_Comm_f2c(handle_), std::span(&own, 1), MPI_DOUBLE, MPI_MAX);
+  return own;
 }
 
 void World::agree(const std::function<void()>& work) const {

@@ -29,12 +29,16 @@ class World {
   int size() const { return size_; }
   bool is_first() const { return rank_ == 0; }
 
+  // The same ranks, for another thread: its calls needn't keep in step with this one's.
+  std::unique_ptr<World> duplicate() const;
+
   int first_rank_of_node() const;
   std::string broadcast(std::string from_first) const;
   std::vector<std::string> all_gather(const std::string& own) const;
   std::vector<std::string> gather_to_first(const std::string& own) const;  // empty on the others
   void sum(std::span<double> values) const;
   void sum(std::span<float> values) const;
+  double largest(double own) const;
 
   // Runs work that makes no collective call. If it throws on any rank, all throw the lowest such rank's SharedError.
   void agree(const std::function<void()>& work) const;
@@ -49,6 +53,11 @@ class World {
   [[noreturn]] static void abort(ExitStatus status);
 
  private:
+  World(const World& original, int handle);
+  std::vector<std::string> gather_texts(const std::string& own, bool to_all) const;
+
+  int handle_ = 0;  // the MPI communicator as a number, which keeps mpi.h out of this header
+  bool is_duplicate_ = false;
   int rank_ = 0;
   int size_ = 1;
 };

@@ -102,6 +102,14 @@ class GpuDevice final : public CudaDevice {
     stream == Stream::host ? host_.push(std::move(work)) : work();
   }
 
+  ConstBytes fetch(ConstBytes from, Bytes pinned) override {
+    pinned = slice(pinned, 0, std::ssize(from));
+    check(cudaSetDevice(index_));  // a new thread starts on GPU 0
+    check(cudaMemcpyAsync(pinned.data(), from.data(), from.size(), cudaMemcpyDeviceToHost, fetching_.get()));
+    check(cudaStreamSynchronize(fetching_.get()));
+    return pinned;
+  }
+
   Event record(Stream stream) override {
     if (stream != Stream::host) return record_event(stream, cudaEventDisableTiming);
     return std::make_shared<Point>(Point{nullptr, host_.record()});
@@ -153,6 +161,7 @@ class GpuDevice final : public CudaDevice {
   int index_;
   int64_t free_at_start_;
   Streams streams_ = make_streams();
+  Owned<cudaStream_t, cudaStreamDestroy> fetching_ = make_stream();
   DeviceMemory arena_;
   std::optional<PinnedPages> pinned_;
   std::optional<Pages> pageable_;

@@ -35,6 +35,8 @@ class CpuDevice final : public HostClockDevice {
     stream == Stream::network ? network_.push(std::move(work)) : work();
   }
 
+  ConstBytes fetch(ConstBytes from, Bytes /*pinned*/) override { return from; }
+
   Event record(Stream stream) override {
     return stream == Stream::network ? std::make_shared<int64_t>(network_.pushed()) : nullptr;
   }

@@ -23,7 +23,8 @@ using Event = std::shared_ptr<const void>;
 // A time at which a stream passed a point.
 using Timestamp = std::shared_ptr<const void>;
 
-// A rank's memory and streams. Calls return without waiting, but for `synchronize`. One thread makes them all.
+// A rank's memory and streams. Calls return without waiting, but for `synchronize`. One thread makes them all, but
+// for `fetch`.
 class Device {
  public:
   using Caller = std::source_location;
@@ -53,6 +54,10 @@ class Device {
   virtual Timestamp stamp(Stream stream) = 0;  // of `compute`
   // Only once the caller has waited for later work of that stream.
   virtual double seconds_between(const Timestamp& start, const Timestamp& end) const = 0;
+
+  // Gives device memory as the host can read it, by way of `pinned` if need be. One other thread may call it, for memory
+  // that no stream is writing. It waits for no stream, and none waits for it.
+  virtual ConstBytes fetch(ConstBytes from, Bytes pinned) = 0;
 
   // The calling thread is about to use pinned or host memory directly.
   virtual void note_direct_access(Access /*access*/) {}

@@ -47,6 +47,10 @@ ConstBytes Memory::view(ConstBytes from) {
   return from;
 }
 
+ConstBytes Memory::fetch(ConstBytes from, const Buffer& staging) const {
+  return on_device(from) ? device_.fetch(from, at(staging, 0)) : from;
+}
+
 void Memory::read(ConstBytes from, Bytes to) {
   for (int64_t first = 0; first < std::ssize(from); first += staging_bytes) {
     const int64_t size = std::min(staging_bytes, std::ssize(from) - first);

@@ -18,10 +18,13 @@ class Memory {
   // caller waits for any other stream's.
   void write(ConstBytes from, Bytes to);
   void read(ConstBytes from, Bytes to);
-  // At most staging_bytes, as the host can read them, until the next of these calls.
-  ConstBytes view(ConstBytes from);
+
+  // At most staging_bytes as the host can read them, by way of `staging` if need be. It is for another thread, and
+  // waits for no stream.
+  ConstBytes fetch(ConstBytes from, const Buffer& staging) const;
 
  private:
+  ConstBytes view(ConstBytes from);
   bool on_device(ConstBytes bytes) const;
   void copy_and_wait(ConstBytes from, Bytes to);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <deque>
+#include <mutex>
 
 #include "io/error.h"
 #include "io/progress.h"
@@ -82,6 +83,13 @@ class SimulatedDevice final : public HostClockDevice {
 
   Event record(Stream stream) override { return std::make_shared<VectorClock>(clocks_[static_cast<size_t>(stream)]); }
 
+  ConstBytes fetch(ConstBytes from, Bytes pinned) override {
+    pinned = slice(pinned, 0, std::ssize(from));
+    require(is_in(Place::device, from) && is_in(Place::pinned, pinned), "a fetch that isn't into pinned memory");
+    with_memory_open([&] { std::ranges::copy(from, pinned.begin()); });
+    return pinned;
+  }
+
   void note_direct_access(Access access) override {
     ++clocks_[caller_timeline][caller_timeline];
     races_.check(access, caller_timeline, clocks_[caller_timeline]);
@@ -101,8 +109,13 @@ class SimulatedDevice final : public HostClockDevice {
   void block_caller(const Event& event, Caller caller) override {
     if (!event || is_skipped(caller)) return;
     advance(clocks_[caller_timeline], *static_cast<const VectorClock*>(event.get()));
+    with_memory_open([&] { run_up_to(clocks_[caller_timeline]); });
+  }
+
+  void with_memory_open(const std::function<void()>& work) {
+    const std::scoped_lock lock(opening_);
     arenas_[static_cast<size_t>(Place::device)]->set_accessible(true);
-    run_up_to(clocks_[caller_timeline]);
+    work();
     arenas_[static_cast<size_t>(Place::device)]->set_accessible(false);
   }
 
@@ -142,6 +155,7 @@ class SimulatedDevice final : public HostClockDevice {
   std::array<std::optional<Pages>, all_places.size()> arenas_;
   std::array<VectorClock, timeline_count> clocks_{};
   std::array<std::deque<Task>, stream_count> queues_;
+  std::mutex opening_;
   RaceChecker races_;
   SimulatedKernels tuned_;
   NotedKernels idle_;

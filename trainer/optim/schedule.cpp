@@ -40,13 +40,19 @@ double Schedule::learning_rate(int64_t step) const {
   return peak * std::lerp(optimizer_.cosine_min_lr_ratio, 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
 }
 
-bool Schedule::is_due(const Interval& interval, int64_t step) const {
-  if (interval.never) return false;
-  if (step == total_steps_) return true;
+int64_t Schedule::times_due(const Interval& interval, int64_t step) const {
+  if (interval.never) return 0;
   if (const auto& steps = interval.steps)
-    return step % whole_part(*steps < 1 ? std::ceil(*steps * real(total_steps_)) : *steps) == 0;
-  const int64_t times = interval.per_epoch.value_or(1);
-  return step * times / steps_per_epoch_ > (step - 1) * times / steps_per_epoch_;
+    return step / whole_part(*steps < 1 ? std::ceil(*steps * real(total_steps_)) : *steps);
+  return step * std::min(interval.per_epoch.value_or(1), steps_per_epoch_) / steps_per_epoch_;
+}
+
+bool Schedule::is_due(const Interval& interval, int64_t step) const {
+  return !interval.never && (step == total_steps_ || times_due(interval, step) > times_due(interval, step - 1));
+}
+
+int64_t Schedule::saves_after(int64_t step) const {
+  return step >= total_steps_ ? 0 : times_due(loop_.saving, total_steps_ - 1) - times_due(loop_.saving, step) + 1;
 }
 
 }  // namespace ballast

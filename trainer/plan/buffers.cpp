@@ -206,6 +206,14 @@ ActivationBuffers add_activations(BufferList& list, const Job& job, const Settin
   return it;
 }
 
+int64_t saved_bytes(const StateBuffers& state) {
+  int64_t bytes = state.factor_statistics.bytes;
+  for (const SegmentBuffers& it : state.segments)
+    for (const Buffer& buffer : {it.masters, it.first_moment, it.second_moment, it.first_scales, it.second_scales})
+      bytes += buffer.bytes;
+  return bytes;
+}
+
 void add_allowances(BufferList& list, const Job& job, int rank, const ShardGroups& groups) {
   int64_t arrays = 0;  // at most: the weights, two moments and their scales
   for (const Segment& segment : job.parameters.segments)
@@ -238,6 +246,10 @@ RankBuffers::RankBuffers(const Job& job, const Settings& settings, int rank, con
       probe(list.add("network", Place::device,
                      job.hardware.rank_count() > 1 ? probe_bytes(job.hardware.rank_count()) : 0)),
       device_is_host(job.hardware.kind != DeviceKind::cuda) {
+  if (job.hardware.kind != DeviceKind::cpu && !settings.offload_optimizer) {
+    save_staging = list.add("loading and saving", Place::pinned, staging_bytes);
+    snapshot = list.add("snapshot for saving", Place::host, settings.snapshot_to_host ? saved_bytes(state) : 0);
+  }
   add_allowances(list, job, rank, groups);
 }
 

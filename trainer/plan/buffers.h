@@ -61,6 +61,7 @@ struct RankBuffers {
   StateBuffers state;
   ActivationBuffers activations;
   Buffer staging, network_staging, probe;
+  Buffer save_staging, snapshot;  // none where the state is in host memory
   bool device_is_host;
 };
 

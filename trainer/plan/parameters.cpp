@@ -17,16 +17,20 @@ class Builder {
       : model_(model),
         config_(config),
         adapted_(adapted_modules(model, config)),
+        saved_(saved_modules(model, config)),
         trainable_{.type = trainable},
         base_{.type = config.lora ? frozen : trainable} {}
 
   Parameters build() && {
     const Shape table{model_.vocab_size, model_.hidden_size};
-    result_.units.push_back({model_.tied_embeddings ? "the tied embedding and head" : "the embedding"});
+    // PEFT trains a copy of a saved module, which unties it.
+    const bool tied =
+        model_.tied_embeddings && !saved_.contains(model_.embedding_module) && !saved_.contains(model_.head_module);
+    result_.units.push_back({tied ? "the tied embedding and head" : "the embedding"});
     result_.embedding = add_base(model_.embedding_module + ".weight", table);
-    if (model_.tied_embeddings) add_head(result_.embedding);
+    if (tied) add_head(result_.embedding);
     for (int64_t layer = 0; layer < model_.layers; ++layer) add_block(layer);
-    if (!model_.tied_embeddings) {
+    if (!tied) {
       result_.units.push_back({"the head"});
       add_head(add_base(model_.head_module + ".weight", table));
     }
@@ -54,6 +58,8 @@ class Builder {
   }
 
   TensorId add_base(std::string name, Shape shape, Quantization quantization = Quantization::none) {
+    if (saved_.contains(name.substr(0, name.rfind('.'))))
+      return add({saved_tensor(name), std::move(shape), Tensor::Role::saved_module}, trainable_, true);
     return add({std::move(name), std::move(shape)}, {quantization, base_.type}, !config_.lora);
   }
 
@@ -97,6 +103,7 @@ class Builder {
   const Architecture& model_;
   const Config& config_;
   std::set<std::string> adapted_;
+  std::set<std::string> saved_;
   Format trainable_;
   Format base_;
   Parameters result_;

@@ -20,9 +20,9 @@ struct Format {
 };
 
 struct Tensor {
-  enum class Role { base, lora_a, lora_b };
+  enum class Role { base, saved_module, lora_a, lora_b };
 
-  std::string name;
+  std::string name;  // in the model's files, or in the adapter's if it is a part of that
   Shape shape;
   Role role = Role::base;
   int64_t offset = 0;  // in its segment, in elements

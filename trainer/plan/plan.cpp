@@ -58,7 +58,7 @@ class Search {
       best_cost_ = cost;
       best = std::move(plan);
     }
-    return best ? *best : *nearest_;
+    return best ? with_snapshot_if_roomy(*best) : *nearest_;
   }
 
   bool can_fit() const {
@@ -85,7 +85,8 @@ class Search {
     Settings lean{.keep_gathered = tuning_.keep_gathered.value_or(false),
                   .recomputed_blocks = most_recomputed(),
                   .micro_batch_size = tuning_.micro_batch_size.value_or(1),
-                  .wave_size = tuning_.wave_size.value_or(1)};
+                  .wave_size = tuning_.wave_size.value_or(1),
+                  .snapshot_to_host = tuning_.snapshot_to_host.value_or(false)};
     lean.mlp_tile_tokens = tiles(lean.micro_batch_size).back();
     std::vector<Settings> all;
     for (const Sharding sharding : choices(tuning_.sharding, shardings)) {
@@ -198,6 +199,19 @@ class Search {
     return best;
   }
 
+  // A snapshot only shortens the wait for a save, so it never takes a node past half of its memory.
+  Plan with_snapshot_if_roomy(const Plan& plan) const {
+    if (tuning_.snapshot_to_host) return plan;
+    Settings settings = plan.settings;
+    settings.snapshot_to_host = true;
+    const Plan copying = plan_of(settings, plan.division);
+    const auto is_roomy = [&](const Division::NodeKind& kind) {
+      return copying.node_bytes(kind.first_node) <= job_.hardware.node_memory[kind.first_node] / 2;
+    };
+    const bool is_needed = copying.buffers.front().save_staging.bytes > 0;
+    return is_needed && std::ranges::all_of(plan.division->node_kinds, is_roomy) ? copying : plan;
+  }
+
   double seconds_of(const Settings& settings, const Division& division) const {
     double slowest = 0;
     for (const Division::Kind& kind : division.kinds)
@@ -261,6 +275,7 @@ Config resolved_config(const Job& job, const Plan& plan) {
                    .offload_parameters = settings.offload_parameters,
                    .offload_optimizer = settings.offload_optimizer,
                    .offload_activations = settings.offload_activations,
+                   .snapshot_to_host = settings.snapshot_to_host,
                    .mlp_tile_tokens = settings.mlp_tile_tokens,
                    .batch_shares = plan.division->batch_shares,
                    .state_shares = plan.division->state_shares};

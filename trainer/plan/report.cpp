@@ -10,6 +10,7 @@
 #include "io/json.h"
 #include "io/progress.h"
 #include "trainer/plan/advice.h"
+#include "trainer/plan/disk.h"
 
 namespace ballast {
 namespace {
@@ -25,23 +26,6 @@ std::vector<double> normalized(std::vector<double> shares) {
   const double total = std::accumulate(shares.begin(), shares.end(), 0.0);
   for (double& share : shares) share /= total;
   return shares;
-}
-
-struct DiskNeeds {
-  int64_t each_bytes;
-  int64_t each_files;
-  int64_t at_once;  // those kept, and the one being written
-  int64_t final_bytes;
-
-  int64_t total_bytes() const { return each_bytes * at_once + final_bytes; }
-};
-
-DiskNeeds disk_needs(const Job& job, const Plan& plan) {
-  constexpr int64_t files_beside_shards = 8;  // the manifest, the configs and the tokenizer
-  const int64_t result = job.parameters.count(true) * (job.config.lora ? 4 : size_of(job.model.weight_type));
-  return {checkpoint_bytes(job) + (job.config.lora ? result : 0),
-          plan.division->kinds.front().groups.trainable.size() + files_beside_shards,
-          job.config.loop.saving.never ? 1 : job.config.loop.save_total_limit + 1, result};
 }
 
 std::string describe_job(const Job& job) {
@@ -91,6 +75,7 @@ Json settings_json(const Job& job, const Settings& settings) {
           {"recomputed_blocks", settings.recomputed_blocks},
           {"keep_gathered", settings.keep_gathered},
           {"mlp_tile_tokens", settings.mlp_tile_tokens},
+          {"snapshot_to_host", settings.snapshot_to_host},
           {"offload",
            {{"parameters", offload_name(settings.offload_parameters)},
             {"optimizer", offload_name(settings.offload_optimizer)},
@@ -123,12 +108,6 @@ Json ranks_json(const Job& job, const Plan& plan) {
 }
 
 }  // namespace
-
-int64_t checkpoint_bytes(const Job& job) {
-  const int64_t weights = job.parameters.count(true);
-  if (job.config.optimizer.kind == OptimizerConfig::Kind::adamw) return 12 * weights;
-  return job.config.optimizer.kind == OptimizerConfig::Kind::adamw_8bit ? 6 * weights + weights / 32 : 4 * weights;
-}
 
 std::string describe_settings(const Job& job, const Plan& plan) {
   const Settings& it = plan.settings;

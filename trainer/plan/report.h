@@ -14,7 +14,4 @@ std::string describe_settings(const Job& job, const Plan& plan);
 std::string plan_table(const Job& job, const Plan& plan, std::optional<int64_t> steps);
 std::string plan_json(const Job& job, const Plan& plan, std::optional<int64_t> steps);
 
-// What one checkpoint's shards hold.
-int64_t checkpoint_bytes(const Job& job);
-
 }  // namespace ballast

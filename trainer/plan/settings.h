@@ -19,6 +19,7 @@ struct Settings {
   int64_t micro_batch_size = 1;
   int64_t wave_size = 1;  // on the rank with the most rows
   int64_t mlp_tile_tokens = 0;
+  bool snapshot_to_host = false;  // of state that is on a GPU, for each save
 };
 
 // A rank spreads its rows evenly over the waves, so that it keeps pace with the others through all of them.

@@ -6,6 +6,7 @@
 
 #include "io/error.h"
 #include "io/hash.h"
+#include "io/model/adapter.h"
 #include "trainer/kernels/random.h"
 
 namespace ballast {
@@ -32,9 +33,17 @@ NumberType InitialWeights::base_type() const {
   return types.size() == 1 ? *types.begin() : NumberType::fp32;
 }
 
-std::string InitialWeights::name_in_files(const Job& job, const Tensor& tensor) const {
-  const bool is_tied = job.model.tied_embeddings && &tensor == &job.parameters[job.parameters.embedding];
-  return is_tied && !base_.contains(tensor.name) && base_.contains(head_name(job)) ? head_name(job) : tensor.name;
+std::string InitialWeights::name_in_base(const Job& job, const Tensor& tensor) const {
+  if (tensor.role == Tensor::Role::lora_a || tensor.role == Tensor::Role::lora_b) return "";
+  std::string name = tensor.name.substr(tensor.role == Tensor::Role::saved_module ? saved_tensor("").size() : 0);
+  const std::string embedding = job.model.embedding_module + ".weight";
+  if (!job.model.tied_embeddings || (name != embedding && name != head_name(job))) return name;
+  return !base_.contains(embedding) && base_.contains(head_name(job)) ? head_name(job) : embedding;
+}
+
+bool InitialWeights::is_in_adapter(const Tensor& tensor) const {
+  if (!adapter_ || tensor.role == Tensor::Role::base) return false;
+  return tensor.role != Tensor::Role::saved_module || adapter_->contains(tensor.name);
 }
 
 void InitialWeights::check_tied_copy(const Job& job) const {
@@ -46,7 +55,7 @@ void InitialWeights::check_tied_copy(const Job& job) const {
     return row;
   };
   if (base_.shape(head_name(job)) != embedding.shape ||
-      middle_row(head_name(job)) != middle_row(name_in_files(job, embedding)))
+      middle_row(head_name(job)) != middle_row(name_in_base(job, embedding)))
     throw InputError("{}: config.json ties the embeddings, but {} differs from {}. Set tie_word_embeddings to false.",
                      text_of(model_folder_), head_name(job), embedding.name);
 }
@@ -56,14 +65,14 @@ void InitialWeights::check(const Job& job) const {
   std::set<std::string> unused(names.begin(), names.end());
   for (const Segment& segment : job.parameters.segments) {
     for (const Tensor& tensor : segment.tensors) {
-      const bool is_base = tensor.role == Tensor::Role::base;
-      if (!is_base && !adapter_) continue;
-      const std::string name = name_in_files(job, tensor);
-      const Shape& found = (is_base ? base_ : *adapter_).shape(name);
-      if (found != tensor.shape)
-        throw InputError("{}: {} has the shape {}, and the configs call for {}. Use files that belong together.",
-                         text_of(is_base ? model_folder_ : adapter_folder_), name, format_shape(found),
-                         format_shape(tensor.shape));
+      const auto check_shape = [&](const WeightFiles& files, const fs::path& folder, const std::string& name) {
+        if (files.shape(name) != tensor.shape)
+          throw InputError("{}: {} has the shape {}, and the configs call for {}. Use files that belong together.",
+                           text_of(folder), name, format_shape(files.shape(name)), format_shape(tensor.shape));
+      };
+      const std::string name = name_in_base(job, tensor);
+      if (!name.empty()) check_shape(base_, model_folder_, name);
+      if (is_in_adapter(tensor)) check_shape(*adapter_, adapter_folder_, tensor.name);
       unused.erase(name);
     }
   }
@@ -76,9 +85,10 @@ void InitialWeights::check(const Job& job) const {
 }
 
 void InitialWeights::read(const Job& job, const Tensor& tensor, int64_t first, std::span<float> into) const {
-  if (tensor.role == Tensor::Role::base || adapter_) {
-    const WeightFiles& files = tensor.role == Tensor::Role::base ? base_ : *adapter_;
-    files.read(name_in_files(job, tensor), first, std::as_writable_bytes(into), NumberType::fp32);
+  if (is_in_adapter(tensor)) {
+    adapter_->read(tensor.name, first, std::as_writable_bytes(into), NumberType::fp32);
+  } else if (const std::string name = name_in_base(job, tensor); !name.empty()) {
+    base_.read(name, first, std::as_writable_bytes(into), NumberType::fp32);
   } else if (tensor.role == Tensor::Role::lora_b) {
     std::ranges::fill(into, 0.0F);
   } else {

@@ -23,7 +23,8 @@ class InitialWeights {
   void read(const Job& job, const Tensor& tensor, int64_t first, std::span<float> into) const;
 
  private:
-  std::string name_in_files(const Job& job, const Tensor& tensor) const;
+  std::string name_in_base(const Job& job, const Tensor& tensor) const;  // empty for a LoRA matrix
+  bool is_in_adapter(const Tensor& tensor) const;
   void check_tied_copy(const Job& job) const;
 
   fs::path model_folder_;

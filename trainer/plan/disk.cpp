@@ -1,0 +1,77 @@
+#include "trainer/plan/disk.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+
+#include "checkpoint/run_folder.h"
+#include "io/log.h"
+#include "io/progress.h"
+
+namespace ballast {
+namespace {
+
+int64_t shard_bytes(const Job& job) {
+  const int64_t weights = job.parameters.count(true);
+  if (job.config.optimizer.kind == OptimizerConfig::Kind::adamw) return 12 * weights;
+  return job.config.optimizer.kind == OptimizerConfig::Kind::adamw_8bit ? 6 * weights + weights / 32 : 4 * weights;
+}
+
+// Empty for a file system that reports no size, as those over object stores do.
+std::optional<int64_t> free_bytes(const fs::path& folder) {
+  std::error_code error;
+  fs::path existing = fs::absolute(folder);
+  while (!fs::exists(existing, error) && existing.has_relative_path()) existing = existing.parent_path();
+  const fs::space_info space = fs::space(existing, error);
+  if (error || space.capacity == 0 || static_cast<int64_t>(space.available) < 0) return {};
+  return static_cast<int64_t>(space.available);
+}
+
+}  // namespace
+
+DiskNeeds disk_needs(const Job& job, const Plan& plan) {
+  constexpr int64_t files_beside_shards = 8;  // the manifest, the configs and the tokenizer
+  const LoopConfig& loop = job.config.loop;
+  const int64_t result = job.parameters.count(true) * (job.config.lora ? 4 : size_of(job.model.weight_type));
+  const int64_t requested = loop.saving.never && !loop.save_seconds ? 0 : loop.save_total_limit;
+  const int64_t recovery = loop.recovery_save_seconds > 0 || loop.load_best_model_at_end ? checkpoint::recovery_saves_kept : 0;
+  const int64_t best = job.config.data.val_set_size > 0 && requested + recovery > 0 ? 1 : 0;
+  return {shard_bytes(job) + (job.config.lora ? result : 0),
+          plan.division->kinds.front().groups.trainable.size() + files_beside_shards, requested + recovery + best + 1,
+          result};
+}
+
+void check_disk_space(const Job& job, const Plan& plan, SaveCounts saves) {
+  const fs::path& folder = job.config.output_dir;
+  const std::optional<int64_t> free = free_bytes(folder);
+  if (!free) return;
+  const DiskNeeds needs = disk_needs(job, plan);
+  // An old checkpoint goes only after a new one is whole.
+  const int64_t limit = job.config.loop.save_total_limit;
+  const int64_t all = saves.on_disk + saves.to_come;
+  const int64_t at_peak = std::clamp<int64_t>(limit + 1 - saves.on_disk, std::min<int64_t>(1, saves.to_come), saves.to_come);
+  const int64_t at_end = saves.to_come == 0 ? 0 : std::min(all, limit) - saves.on_disk;
+  const int64_t certain = std::max(at_peak * needs.each_bytes, at_end * needs.each_bytes + needs.final_bytes);
+  if (*free < certain)
+    throw Error(ExitStatus::does_not_fit,
+                fmt::format("{} has {} free, and this run needs {}: a checkpoint takes {}, and the result {}. Free some "
+                            "space, lower save_total_limit, or choose another output_dir.",
+                            text_of(folder), format_bytes(*free), format_bytes(certain), format_bytes(needs.each_bytes),
+                            format_bytes(needs.final_bytes)));
+  const int64_t most = needs.total_bytes() - saves.on_disk * needs.each_bytes;
+  if (*free < most && saves.to_come > 0)
+    log::warning("{} has {} free. With its automatic saves this run may come to need {}, and stops if saves keep failing",
+                 text_of(folder), format_bytes(*free), format_bytes(most));
+}
+
+void check_file_size_limit(const Job& job, const Plan& plan, int rank) {
+  const double fraction = plan.division->kinds[plan.division->kind_of_rank[rank]].groups.trainable.fraction();
+  const auto own = static_cast<int64_t>(fraction * static_cast<double>(shard_bytes(job)));
+  rlimit limit{};
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && static_cast<rlim_t>(own) > limit.rlim_cur)
+    throw Error(ExitStatus::does_not_fit,
+                fmt::format("A checkpoint's shard takes {}, and files are limited to {}. Raise `ulimit -f`.",
+                            format_bytes(own), format_bytes(static_cast<int64_t>(limit.rlim_cur))));
+}
+
+}  // namespace ballast

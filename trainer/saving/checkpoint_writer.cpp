@@ -1,0 +1,126 @@
+#include "trainer/saving/checkpoint_writer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "checkpoint/shard_writer.h"
+#include "io/log.h"
+#include "io/progress.h"
+
+namespace ballast {
+
+static_assert(checkpoint::block_bytes <= staging_bytes);
+
+// Lets the next update go ahead: when it is called, or else when it is destroyed.
+class CheckpointWriter::Release {
+ public:
+  explicit Release(std::promise<void> read) : read_(std::move(read)) {}
+  void operator()() { read_.reset(); }  // a promise that is dropped wakes whoever waits for it
+
+ private:
+  std::optional<std::promise<void>> read_;
+};
+
+CheckpointWriter::CheckpointWriter(RankState& rank, Optimizer& optimizer, SaveTarget target)
+    : rank_(rank), optimizer_(optimizer), target_(std::move(target)), world_(rank.world.duplicate()) {}
+
+std::vector<HeldArray> CheckpointWriter::own_arrays() {
+  std::vector<HeldArray> arrays = optimizer_.masters();
+  for (HeldArray& held : optimizer_.state()) arrays.push_back(std::move(held));
+  std::erase_if(arrays, [&](const HeldArray& held) {
+    return held.memory.empty() || !(held.replicated ? rank_.world.is_first() : rank_.is_primary());
+  });
+  for (const HeldArray& held : arrays) rank_.device.note_direct_access({held.memory, false});
+  return arrays;
+}
+
+void CheckpointWriter::begin(const checkpoint::Manifest& manifest) {
+  std::promise<void> read;
+  read_ = read.get_future();
+  save_ = std::async(std::launch::async, &CheckpointWriter::save, this, manifest, own_arrays(), std::move(read));
+}
+
+void CheckpointWriter::wait_until_read() const {
+  if (read_.valid()) read_.wait();
+}
+
+bool CheckpointWriter::is_writing() const {
+  if (!has_begun()) return false;
+  if (save_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return true;
+  save_.get();  // throws an error that the other ranks don't share, and would wait behind for ever
+  return false;
+}
+
+CheckpointWriter::Outcome CheckpointWriter::collect() {
+  read_ = {};
+  return std::exchange(save_, {}).get();
+}
+
+void CheckpointWriter::take_snapshot(std::vector<HeldArray>& arrays) const {
+  int64_t used = 0;
+  for (HeldArray& held : arrays) {
+    const Bytes copy = slice(rank_.memory[rank_.buffers.snapshot], used, std::ssize(held.memory));
+    for (int64_t done = 0; done < std::ssize(copy); done += staging_bytes) {
+      const Bytes piece = slice(held.memory, done, std::min(staging_bytes, std::ssize(copy) - done));
+      std::ranges::copy(rank_.memory.fetch(piece, rank_.buffers.save_staging), copy.begin() + done);
+    }
+    held.memory = copy;
+    used += std::ssize(copy);
+  }
+}
+
+std::string CheckpointWriter::write_shard(const fs::path& staging, const checkpoint::Manifest& manifest,
+                                          const std::vector<HeldArray>& arrays, Release& release) const {
+  if (arrays.empty()) return "";
+  std::vector<checkpoint::HeldRange> ranges;
+  ranges.reserve(arrays.size());
+  for (const HeldArray& held : arrays) {
+    ranges.push_back({held.array, held.first, std::ssize(held.memory) / element_bytes(held.array.type),
+                      [&](int64_t offset, int64_t size) {
+                        return rank_.memory.fetch(slice(held.memory, offset, size), rank_.buffers.save_staging);
+                      }});
+  }
+  return checkpoint::write_shard(staging, world_->rank(), manifest.run.id, manifest.position.step, ranges,
+                                 std::ref(release));
+}
+
+CheckpointWriter::Outcome CheckpointWriter::save(const checkpoint::Manifest& manifest, std::vector<HeldArray> arrays,
+                                                 std::promise<void> read) const {
+  const Stopwatch watch;
+  Release release(std::move(read));
+  if (rank_.buffers.snapshot.bytes > 0) take_snapshot(arrays);
+  if (rank_.buffers.snapshot.bytes > 0 || arrays.empty()) release();
+
+  Outcome outcome{.step = manifest.position.step};
+  fs::path staging;
+  try {
+    world_->on_first([&] { staging = target_.folder->begin_save(outcome.step); });
+    staging = world_->broadcast(staging);
+    std::string receipt;
+    world_->agree([&] { receipt = write_shard(staging, manifest, arrays, release); });
+    const std::vector<std::string> receipts = world_->gather_to_first(receipt);
+    world_->on_first([&] {
+      target_.metrics->sync();  // a resumed run can't write the earlier steps' lines again
+      outcome.checkpoint = target_.folder->commit(staging, manifest, receipts, target_.attachments);
+      log::info("Saved {}{}", text_of(outcome.checkpoint), manifest.requested ? "" : ", for recovery");
+      prune();
+    });
+  } catch (const SharedError& error) {
+    release();
+    if (world_->is_first()) target_.folder->abandon(staging);
+    outcome.error = error.what();
+    outcome.is_fatal = world_->largest(world_->is_first() && target_.folder->is_taken_over() ? 1 : 0) > 0;
+  }
+  outcome.seconds = watch.seconds();
+  return outcome;
+}
+
+void CheckpointWriter::prune() const {
+  try {
+    target_.folder->prune(rank_.job.config.loop.save_total_limit);
+  } catch (const Error& error) {
+    log::warning("{}", error.what());  // the save stands, and the next one tries again
+  }
+}
+
+}  // namespace ballast

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <future>
+
+#include "checkpoint/run_folder.h"
+#include "io/metrics.h"
+#include "trainer/optim/optimizer.h"
+
+namespace ballast {
+
+// What only the first rank has.
+struct SaveTarget {
+  checkpoint::RunFolder* folder = nullptr;
+  MetricsFile* metrics = nullptr;
+  checkpoint::Attachments attachments;
+};
+
+// Writes, commits and prunes one checkpoint at a time, on a thread of its own. The ranks' threads agree among
+// themselves, so a commit never waits for a step to end. Destroying it waits for the save.
+class CheckpointWriter {
+ public:
+  struct Outcome {
+    int64_t step = 0;
+    double seconds = 0;
+    fs::path checkpoint;    // on the first rank
+    std::string error;      // on all ranks; empty if it was saved
+    bool is_fatal = false;  // on all ranks: another launch has the folder
+  };
+
+  CheckpointWriter(RankState& rank, Optimizer& optimizer, SaveTarget target);  // collective
+
+  // Collective. The last save must have been collected.
+  void begin(const checkpoint::Manifest& manifest);
+  // Until this returns, the weights and the optimizer's state mustn't change.
+  void wait_until_read() const;
+
+  bool has_begun() const { return save_.valid(); }
+  bool is_writing() const;  // on this rank
+  Outcome collect();        // waits
+
+ private:
+  class Release;
+
+  std::vector<HeldArray> own_arrays();
+  void take_snapshot(std::vector<HeldArray>& arrays) const;
+  std::string write_shard(const fs::path& staging, const checkpoint::Manifest& manifest,
+                          const std::vector<HeldArray>& arrays, Release& release) const;
+  Outcome save(const checkpoint::Manifest& manifest, std::vector<HeldArray> arrays, std::promise<void> read) const;
+  void prune() const;
+
+  RankState& rank_;
+  Optimizer& optimizer_;
+  SaveTarget target_;
+  std::unique_ptr<World> world_;  // the thread's
+  std::future<void> read_;
+  std::shared_future<Outcome> save_;  // last, so that the thread ends first
+};
+
+}  // namespace ballast

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "io/progress.h"
+#include "trainer/saving/checkpoint_writer.h"
+#include "trainer/saving/save_clock.h"
+
+namespace ballast {
+
+// Decides when a run saves, and what follows when that fails. Its calls are collective, but for `before_update`.
+class Saver {
+ public:
+  using Due = SaveClock::Due;
+
+  Saver(RankState& rank, Optimizer& optimizer, SaveTarget target);
+
+  // Starts a save in the background if the step calls for one, or the time does. Throws if saves keep failing.
+  void after_step(const checkpoint::Manifest& manifest, Due by_step);
+  void before_update();
+
+  // For the last step of a launch: tries until the checkpoint is whole, or throws. Returns it on the first rank.
+  fs::path save_now(const checkpoint::Manifest& manifest, Due kind);
+
+  // How long saves have held up the worst rank, since the last call.
+  double take_waited_seconds();
+
+ private:
+  void begin(checkpoint::Manifest manifest, Due kind);
+  CheckpointWriter::Outcome collect();
+  void give_up_or_warn(const CheckpointWriter::Outcome& outcome) const;
+
+  const World& world_;
+  Stopwatch age_;
+  SaveClock clock_;
+  double waited_seconds_ = 0;
+  CheckpointWriter writer_;
+};
+
+}  // namespace ballast
