@@ -5,7 +5,7 @@ from pathlib import Path
 
 import transformers
 
-from bench import gpu, memory, quality, speed
+from bench import checkpoints, gpu, memory, quality, speed
 from bench.runs import Bench
 
 BENCHMARKS = {
@@ -14,6 +14,8 @@ BENCHMARKS = {
     "gpu": gpu.beside_transformers,
     "sharding": memory.sharding,
     "real-size": memory.real_size,
+    "saves": checkpoints.saves,
+    "consolidation": checkpoints.consolidation,
     "demo": quality.demo,
     "precision": quality.precision,
     "qlora": quality.qlora,
@@ -21,7 +23,7 @@ BENCHMARKS = {
 
 
 def main() -> int:
-    listing = "\n".join(f"  {name:<11}{benchmark.__doc__}" for name, benchmark in BENCHMARKS.items())
+    listing = "\n".join(f"  {name:<15}{benchmark.__doc__}" for name, benchmark in BENCHMARKS.items())
     parser = argparse.ArgumentParser("./run bench", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help="those to run; all but real-size if none is named")
     parser.add_argument("--data", type=Path, help="conversations for `chat`, in place of the demo's")

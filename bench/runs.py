@@ -1,6 +1,7 @@
 """Runs `ballast` as a user does, and reads what it leaves."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+BUILD = Path(os.environ["BALLAST_BUILD_DIR"])
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_DATA = ROOT / "configs/demo/chat.jsonl"
 
@@ -60,7 +62,8 @@ class Bench:
     def config(self, settings: Settings) -> Path:
         self.configs += 1
         path = self.folder / f"job-{self.configs}.json"  # which is YAML too
-        usual = {"base_model": MODEL, "device": "cpu", "learning_rate": 1e-4, "logging_steps": 1, "save_strategy": "no"}
+        usual = {"base_model": MODEL, "device": "cpu", "learning_rate": 1e-4, "logging_steps": 1}
+        usual |= {"save_strategy": "no", "recovery_save_seconds": 0}
         places = {"output_dir": str(path.with_suffix("")), "dataset_prepared_path": str(self.folder / "prepared")}
         path.write_text(json.dumps(usual | places | settings))
         return path

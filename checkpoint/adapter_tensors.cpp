@@ -53,27 +53,27 @@ Merger::Merger(Reader& reader) : reader_(reader) {
 }
 
 void Merger::add(const LoraPair& pair, int64_t first, std::span<float> weights) {
-    if (loaded_ != &pair) {
-      load(*pair.a, a_);
-      load(*pair.b, b_);
-      loaded_ = &pair;
-    }
-    const int64_t rank = pair.a->shape[0];
-    const int64_t columns = pair.a->shape[1];
-    while (!weights.empty()) {
-      const int64_t column = first % columns;
-      const int64_t count = std::min({tile, columns - column, std::ssize(weights)});
-      std::array<float, tile> sum{};
-      for (int64_t k = 0; k < rank; ++k) {
-        const float factor = b_[first / columns * rank + k];
-        const float* row = &a_[k * columns + column];
-        for (int64_t at = 0; at < count; ++at) sum[at] += factor * row[at];
-      }
-      for (int64_t at = 0; at < count; ++at) weights[at] += scale_ * sum[at];
-      first += count;
-      weights = weights.subspan(count);
-    }
+  if (loaded_ != &pair) {
+    load(*pair.a, a_);
+    load(*pair.b, b_);
+    loaded_ = &pair;
   }
+  const int64_t rank = pair.a->shape[0];
+  const int64_t columns = pair.a->shape[1];
+  while (!weights.empty()) {
+    const int64_t column = first % columns;
+    const int64_t count = std::min({tile, columns - column, std::ssize(weights)});
+    std::array<float, tile> sum{};
+    for (int64_t k = 0; k < rank; ++k) {
+      const float factor = b_[first / columns * rank + k];
+      const float* row = &a_[k * columns + column];
+      for (int64_t at = 0; at < count; ++at) sum[at] += factor * row[at];
+    }
+    for (int64_t at = 0; at < count; ++at) weights[at] += scale_ * sum[at];
+    first += count;
+    weights = weights.subspan(count);
+  }
+}
 
 void Merger::load(const TensorInfo& tensor, std::vector<float>& into) {
   into.resize(element_count(tensor.shape));

@@ -132,11 +132,11 @@ void write_merged(Reader& reader, const fs::path& folder, const ConsolidateOptio
       continue;
     }
     const LoraPair* pair = adapter.pairs.contains(name) ? &adapter.pairs.at(name) : nullptr;
-    tensors.push_back({name, base.shape(origin), type,
-                       [&base, &merger, pair, from = origin](int64_t first, std::span<float> into) {
-                         base.read(from, first, std::as_writable_bytes(into), NumberType::fp32);
-                         if (pair != nullptr) merger.add(*pair, first, into);
-                       }});
+    tensors.push_back(
+        {name, base.shape(origin), type, [&base, &merger, pair, from = origin](int64_t first, std::span<float> into) {
+           base.read(from, first, std::as_writable_bytes(into), NumberType::fp32);
+           if (pair != nullptr) merger.add(*pair, first, into);
+         }});
   }
   write_json(folder / "config.json", config);
   write_weights(folder, std::move(tensors));
@@ -158,7 +158,8 @@ void copy_model_files(const Reader& reader, const fs::path& folder) {
 
 void advise_on_serving(const AdapterInfo& adapter) {
   if (!adapter.saved_modules.empty())
-    log::info("vLLM refuses an adapter with lora_modules_to_save. To serve this one, use `ballast consolidate --merge`.");
+    log::info(
+        "vLLM refuses an adapter with lora_modules_to_save. To serve this one, use `ballast consolidate --merge`.");
 }
 
 void consolidate_one(const fs::path& checkpoint, const ConsolidateOptions& options) {

@@ -49,7 +49,10 @@ void describe(const Index& index, std::string& text, Json& json) {
   if (position.eval_loss) text += line("eval loss", fmt::format("{:.4f}", *position.eval_loss));
   text += line("base model", run.base_model);
   if (const auto& adapter = run.adapter) {
-    json["adapter"] = {{"rank", adapter->rank}, {"alpha", adapter->alpha}, {"target_modules", adapter->target_modules}, {"modules_to_save", adapter->saved_modules}};
+    json["adapter"] = {{"rank", adapter->rank},
+                       {"alpha", adapter->alpha},
+                       {"target_modules", adapter->target_modules},
+                       {"modules_to_save", adapter->saved_modules}};
     text += line("trained", fmt::format("LoRA of rank {} and alpha {} on {}", adapter->rank, adapter->alpha,
                                         joined(adapter->target_modules)));
     if (!adapter->saved_modules.empty()) text += line("and whole", joined(adapter->saved_modules));

@@ -38,7 +38,7 @@ Json run_json(const RunInfo& run) {
                        {"dropout", run.adapter->dropout},
                        {"rank_stabilized", run.adapter->rank_stabilized},
                        {"target_modules", run.adapter->target_modules},
-{"saved_modules", run.adapter->saved_modules}};
+                       {"saved_modules", run.adapter->saved_modules}};
   }
   return json;
 }
@@ -137,10 +137,12 @@ RunInfo parse_run(const Json& json) {
   json.at("global_batch_size").get_to(run.global_batch_size);
   json.at("settings").get_to(run.settings);
   if (const Json& adapter = json.at("adapter"); !adapter.is_null()) {
-    run.adapter = AdapterInfo{count_of(adapter.at("rank")), adapter.at("alpha").get<double>(),
-                              adapter.at("dropout").get<double>(), adapter.at("rank_stabilized").get<bool>(),
+    run.adapter = AdapterInfo{count_of(adapter.at("rank")),
+                              adapter.at("alpha").get<double>(),
+                              adapter.at("dropout").get<double>(),
+                              adapter.at("rank_stabilized").get<bool>(),
                               adapter.at("target_modules").get<std::vector<std::string>>(),
-adapter.value("saved_modules", std::vector<std::string>())};
+                              adapter.value("saved_modules", std::vector<std::string>())};
   }
   return run;
 }
@@ -204,7 +206,8 @@ Index parse_index(const Json& json) {
   json.at("loss_scale").get_to(position.loss_scale);
   json.at("steps_since_overflow").get_to(position.steps_since_overflow);
   if (!json.at("eval_loss").is_null()) position.eval_loss = json.at("eval_loss").get<double>();
-  if (const Json best = json.value("best_eval_loss", Json()); !best.is_null()) position.best_eval_loss = best.get<double>();
+  if (const Json best = json.value("best_eval_loss", Json()); !best.is_null())
+    position.best_eval_loss = best.get<double>();
   position.evaluations_since_best = json.value("evaluations_since_best", int64_t{0});
   index.manifest.resumed_from = json.value("resumed_from", "");
   for (const auto& [name, sum] : json.at("files").items()) {

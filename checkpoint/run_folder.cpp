@@ -224,12 +224,14 @@ fs::path RunFolder::move_aside(const std::vector<fs::path>& entries) {
 void RunFolder::go_back_to(const fs::path& checkpoint, int64_t step) {
   std::vector<fs::path> later = list_checkpoints(path_);
   std::error_code ignored;
-  std::erase_if(later, [&](const fs::path& one) { return step_of(one) < step || fs::equivalent(one, checkpoint, ignored); });
+  std::erase_if(later,
+                [&](const fs::path& one) { return step_of(one) < step || fs::equivalent(one, checkpoint, ignored); });
   if (later.empty()) return;
   if (is_present(path_ / "final")) later.push_back(path_ / "final");
   std::ranges::reverse(later);
   const fs::path aside = move_aside(later);
-  if (is_present(path_ / "metrics.jsonl")) write_atomically(aside / "metrics.jsonl", read_bytes(path_ / "metrics.jsonl"));
+  if (is_present(path_ / "metrics.jsonl"))
+    write_atomically(aside / "metrics.jsonl", read_bytes(path_ / "metrics.jsonl"));
   log::info("What the run had saved after step {} is now in {}.", step, text_of(aside));
 }
 

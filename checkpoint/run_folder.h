@@ -81,8 +81,8 @@ class RunFolder {
   // Renames a checkpoint that can't be resumed from, so that its step can be saved again. Deletes nothing.
   void set_aside(const fs::path& damaged);
 
-  // For a run that goes back to `checkpoint`, which may be anywhere: moves final/ and the other checkpoints of that step
-  // or later into previous-run-N, with a copy of the metrics.
+  // For a run that goes back to `checkpoint`, which may be anywhere: moves final/ and the other checkpoints of that
+  // step or later into previous-run-N, with a copy of the metrics.
   void go_back_to(const fs::path& checkpoint, int64_t step);
 
   // Consolidates a checkpoint into final/, in place of the one that a shorter run left.

@@ -15,7 +15,17 @@ function(ballast_tests library)
 endfunction()
 
 ballast_tests(io io io/*)
+add_library(disk_calls OBJECT stand_ins/disk_calls.cpp)
+add_library(faulty_disk SHARED stand_ins/faulty_disk.cpp)
+foreach(target disk_calls faulty_disk)
+  ballast_defaults(${target})
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON LIBRARY_OUTPUT_DIRECTORY stand_ins)
+endforeach()
+target_link_libraries(disk_calls PUBLIC ${CMAKE_DL_LIBS})
+target_link_libraries(faulty_disk PRIVATE disk_calls)
+
 ballast_tests(checkpoint checkpoint)
+target_link_libraries(checkpoint_tests PRIVATE disk_calls)
 target_compile_definitions(checkpoint_tests PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint")
 
 find_package(hwy REQUIRED)

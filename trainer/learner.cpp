@@ -50,8 +50,8 @@ Learner::Learner(RankState& rank)
       optimizer_(rank),
       loss_scale_{rank.job.scales_loss()} {}
 
-StepResult Learner::step(int64_t step, const Split& data, const std::vector<int64_t>& row_numbers,
-                         double learning_rate, const std::function<void()>& before_update) {
+StepResult Learner::step(int64_t step, const Split& data, const std::vector<int64_t>& row_numbers, double learning_rate,
+                         const std::function<void()>& before_update) {
   const Batch batch(data, row_numbers);
   const uint64_t dropout_seed = mix(static_cast<uint64_t>(rank_.job.config.seed), static_cast<uint64_t>(step));
   while (true) {

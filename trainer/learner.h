@@ -22,7 +22,7 @@ class Learner {
   // Repeats a batch that overflows fp16 at a lower loss scale. Throws, with no weight changed, if nothing helps.
   // No weight or optimizer state changes before `before_update` returns.
   StepResult step(int64_t step, const Split& data, const std::vector<int64_t>& row_numbers, double learning_rate,
- const std::function<void()>& before_update);
+                  const std::function<void()>& before_update);
 
   // The mean loss over all the labelled tokens.
   double evaluate(const Split& data);

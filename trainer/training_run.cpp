@@ -114,7 +114,8 @@ void TrainingRun::start() {
   }
   load_shards(*rank_, false, initial);
   world_.on_first([&] { metrics_.emplace(job_.config.output_dir, manifest_.position.step); });
-  saver_.emplace(*rank_, learner_->optimizer(), SaveTarget{folder_.get(), metrics_ ? &*metrics_ : nullptr, inputs_.attachments});
+  saver_.emplace(*rank_, learner_->optimizer(),
+                 SaveTarget{folder_.get(), metrics_ ? &*metrics_ : nullptr, inputs_.attachments});
 }
 
 ExitStatus TrainingRun::train(const std::atomic<bool>& stop_requested) {
@@ -152,7 +153,8 @@ ExitStatus TrainingRun::run_steps(const std::atomic<bool>& stop_requested) {
       last_checkpoint_ = saver_->save_now(manifest_, is_requested ? requested : recovery);
       return is_over() ? ExitStatus::done : ExitStatus::stopped;
     }
-    const bool is_best = job_.config.loop.load_best_model_at_end && position.eval_loss && position.evaluations_since_best == 0;
+    const bool is_best =
+        job_.config.loop.load_best_model_at_end && position.eval_loss && position.evaluations_since_best == 0;
     const Saver::Due otherwise = is_best ? recovery : nothing;
     saver_->after_step(manifest_, is_requested ? requested : otherwise);
   }
@@ -163,7 +165,8 @@ void TrainingRun::take_step(Progress& progress) {
   const Stopwatch watch;
   const int64_t step = manifest_.position.step + 1;
   const double rate = schedule_.learning_rate(step);
-  const StepResult result = learner_->step(step, inputs_.data.train, batches_.rows_of(step), rate, [&] { saver_->before_update(); });
+  const StepResult result =
+      learner_->step(step, inputs_.data.train, batches_.rows_of(step), rate, [&] { saver_->before_update(); });
   const double seconds = watch.seconds();
   const LossScale& scale = learner_->loss_scale();
   checkpoint::RunPosition& position = manifest_.position;
@@ -182,8 +185,8 @@ void TrainingRun::take_step(Progress& progress) {
   }
   progress.report(step, detail);
   metrics_->add_step({step, schedule_.epoch(step), result.loss, result.token_accuracy, result.gradient_norm, rate,
-                      result.tokens, seconds, world_.size(),
-                      scale.dynamic ? std::optional(scale.value) : std::nullopt, waited});
+                      result.tokens, seconds, world_.size(), scale.dynamic ? std::optional(scale.value) : std::nullopt,
+                      waited});
 }
 
 void TrainingRun::evaluate() {
@@ -218,7 +221,8 @@ fs::path TrainingRun::best_checkpoint() const {
   std::vector<checkpoint::Saved> saved = checkpoint::whole_checkpoints(job_.config.output_dir, manifest_.run.id);
   // A run that went on from another folder may have left its best there.
   if (!manifest_.resumed_from.empty())
-    for (const checkpoint::Saved& one : checkpoint::whole_checkpoints(fs::path(manifest_.resumed_from).parent_path(), manifest_.run.id))
+    for (const checkpoint::Saved& one :
+         checkpoint::whole_checkpoints(fs::path(manifest_.resumed_from).parent_path(), manifest_.run.id))
       if (one.eval_loss == manifest_.position.best_eval_loss) saved.insert(saved.begin(), one);
   const checkpoint::Saved* best = checkpoint::best_of(saved);
   if (best == nullptr || best->eval_loss != manifest_.position.best_eval_loss)

@@ -140,7 +140,8 @@ void resolve_best(LoopConfig& loop, bool has_validation, Reading& reading) {
     note_no_effect(reading, loop.load_best_model_at_end ? "load_best_model_at_end" : "", "nothing is evaluated");
     loop.load_best_model_at_end = false;
     if (loop.early_stopping_patience)
-      reading.refuse("early_stopping_patience", "needs evaluations. Set `val_set_size` and `eval_steps`, or remove it.");
+      reading.refuse("early_stopping_patience",
+                     "needs evaluations. Set `val_set_size` and `eval_steps`, or remove it.");
   } else if (loop.early_stopping_patience && !loop.load_best_model_at_end) {
     note_no_effect(reading, "load_best_model_at_end", "`early_stopping_patience` turns it on");
     loop.load_best_model_at_end = true;

@@ -28,7 +28,8 @@ std::vector<int32_t> end_of_turn_tokens(const DataConfig& data, const fs::path& 
   } catch (const InputError&) {
     ids.clear();  // the template refuses a made-up conversation, which only train_on_inputs lets pass
   }
-  if (ids.empty()) log::warning("The chat template ends no turn with a token of its own, so generation may not stop there");
+  if (ids.empty())
+    log::warning("The chat template ends no turn with a token of its own, so generation may not stop there");
   return ids;
 }
 

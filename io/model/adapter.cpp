@@ -40,7 +40,8 @@ std::set<std::string> modules_in(const fs::path& file, const Architecture& model
   for (const std::string& module : whole) {
     unexplained.erase(saved_tensor(module + ".bias"));
     if (unexplained.erase(saved_tensor(module + ".weight")) == 0)
-      throw InputError("{}: lacks {}, which is among its modules_to_save. Save the adapter again.", text_of(file), module);
+      throw InputError("{}: lacks {}, which is among its modules_to_save. Save the adapter again.", text_of(file),
+                       module);
   }
   std::set<std::string> modules;
   for (const std::string& module : all_projections(model))
@@ -76,7 +77,8 @@ std::set<std::string> saved_modules(const Architecture& model, const Config& con
     const auto is_named = [&](const std::string& module) { return module.ends_with(name); };
     if (std::ranges::none_of(candidates, is_named) || std::ranges::any_of(all_projections(model), is_named))
       throw InputError(
-          "{}: lora_modules_to_save: \"{}\" isn't this model's embedding, head or one of its norms. Choose from {}, {}, "
+          "{}: lora_modules_to_save: \"{}\" isn't this model's embedding, head or one of its norms. Choose from {}, "
+          "{}, "
           "{} and {}, or remove `adapter` to train all the weights.",
           text_of(config.file), name, last_part(model.embedding_module), model.head_module, model.attention_norm_module,
           model.final_norm_module);
@@ -119,8 +121,9 @@ std::vector<std::string> peft_targets(const Architecture& model, const std::set<
 void adopt_adapter(Config& config, const Architecture& model, const fs::path& adapter_folder) {
   const JsonSettings saved(adapter_folder / "adapter_config.json");
   if (saved.text("peft_type", "LORA") != "LORA") saved.refuse("peft_type", "isn't supported: only LORA is");
-  for (const char* key : {"use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "lora_bias",
-                          "layer_replication", "alora_invocation_tokens", "target_parameters", "arrow_config", "ensure_weight_tying"})
+  for (const char* key :
+       {"use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "lora_bias", "layer_replication",
+        "alora_invocation_tokens", "target_parameters", "arrow_config", "ensure_weight_tying"})
     if (saved.is_on(key)) saved.refuse(key, "isn't supported. Merge the adapter with PEFT, and train from the result");
 
   LoraConfig& lora = *config.lora;
@@ -131,7 +134,8 @@ void adopt_adapter(Config& config, const Architecture& model, const fs::path& ad
   if (lora.rank != 0 && lora.rank != saved.size("r")) disagree("lora_r", "r");
   if (lora.alpha != 0 && lora.alpha != saved.positive("lora_alpha")) disagree("lora_alpha", "lora_alpha");
   if (lora.rank_stabilized && !saved.flag("use_rslora", false)) disagree("peft_use_rslora", "use_rslora");
-  Config theirs{.file = adapter_folder / "adapter_config.json", .lora = LoraConfig{.saved_modules = saved.texts("modules_to_save")}};
+  Config theirs{.file = adapter_folder / "adapter_config.json",
+                .lora = LoraConfig{.saved_modules = saved.texts("modules_to_save")}};
   const std::set<std::string> whole = saved_modules(model, theirs);
   if (lora.saved_modules.empty()) lora.saved_modules = theirs.lora->saved_modules;
   if (!std::ranges::includes(saved_modules(model, config), whole)) disagree("lora_modules_to_save", "modules_to_save");

@@ -29,7 +29,7 @@ class JsonSettings {
   bool flag(const std::string& key, bool fallback) const;
   std::string text(const std::string& key, const std::optional<std::string>& fallback = {}) const;
   std::vector<std::string> texts(const std::string& key) const;  // empty if unset
-  JsonSettings section(const std::string& key) const;  // empty if unset
+  JsonSettings section(const std::string& key) const;            // empty if unset
 
   [[noreturn]] void refuse(const std::string& key, std::string_view problem) const;
 

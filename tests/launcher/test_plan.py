@@ -15,6 +15,7 @@ RECIPES = ROOT / "configs/recipes"
 REFUSED = RECIPES / "refuse-llama2-70b-full-1x16gb.yaml"
 RECORD = Path(__file__).with_name("planned_bytes.json")
 LEANEST = {"gradient_checkpointing": "true", "keep_gathered": "false", "wave_size": 1, "mlp_tile_tokens": 512}
+LEANEST |= {"snapshot_to_host": "false"}
 
 
 def plan(recipe, *options, status=0, **settings):

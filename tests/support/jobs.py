@@ -139,6 +139,7 @@ class Job:
             "weight_decay": 0.1,
             "logging_steps": 1,
             "save_strategy": "no",
+            "recovery_save_seconds": 0,
         } | settings
 
     def config(self, output=None, **changes):

@@ -95,9 +95,7 @@ std::string World::broadcast(std::string from_first) const {
 }
 
 std::vector<std::string> World::all_gather(const std::string& own) const { return gather_texts(own, true); }
-std::vector<std::string> World::gather_to_first(const std::string& own) const {
-  return gather_texts(own, false);
-}
+std::vector<std::string> World::gather_to_first(const std::string& own) const { return gather_texts(own, false); }
 
 void World::sum(std::span<double> values) const {
   if (size_ > 1) reduce_over(MPI_Comm_f2c(handle_), values, MPI_DOUBLE, MPI_SUM);

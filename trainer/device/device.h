@@ -55,8 +55,8 @@ class Device {
   // Only once the caller has waited for later work of that stream.
   virtual double seconds_between(const Timestamp& start, const Timestamp& end) const = 0;
 
-  // Gives device memory as the host can read it, by way of `pinned` if need be. One other thread may call it, for memory
-  // that no stream is writing. It waits for no stream, and none waits for it.
+  // Gives device memory as the host can read it, by way of `pinned` if need be. One other thread may call it, for
+  // memory that no stream is writing. It waits for no stream, and none waits for it.
   virtual ConstBytes fetch(ConstBytes from, Bytes pinned) = 0;
 
   // The calling thread is about to use pinned or host memory directly.

@@ -34,7 +34,8 @@ DiskNeeds disk_needs(const Job& job, const Plan& plan) {
   const LoopConfig& loop = job.config.loop;
   const int64_t result = job.parameters.count(true) * (job.config.lora ? 4 : size_of(job.model.weight_type));
   const int64_t requested = loop.saving.never && !loop.save_seconds ? 0 : loop.save_total_limit;
-  const int64_t recovery = loop.recovery_save_seconds > 0 || loop.load_best_model_at_end ? checkpoint::recovery_saves_kept : 0;
+  const int64_t recovery =
+      loop.recovery_save_seconds > 0 || loop.load_best_model_at_end ? checkpoint::recovery_saves_kept : 0;
   const int64_t best = job.config.data.val_set_size > 0 && requested + recovery > 0 ? 1 : 0;
   return {shard_bytes(job) + (job.config.lora ? result : 0),
           plan.division->kinds.front().groups.trainable.size() + files_beside_shards, requested + recovery + best + 1,
@@ -49,19 +50,22 @@ void check_disk_space(const Job& job, const Plan& plan, SaveCounts saves) {
   // An old checkpoint goes only after a new one is whole.
   const int64_t limit = job.config.loop.save_total_limit;
   const int64_t all = saves.on_disk + saves.to_come;
-  const int64_t at_peak = std::clamp<int64_t>(limit + 1 - saves.on_disk, std::min<int64_t>(1, saves.to_come), saves.to_come);
+  const int64_t at_peak =
+      std::clamp<int64_t>(limit + 1 - saves.on_disk, std::min<int64_t>(1, saves.to_come), saves.to_come);
   const int64_t at_end = saves.to_come == 0 ? 0 : std::min(all, limit) - saves.on_disk;
   const int64_t certain = std::max(at_peak * needs.each_bytes, at_end * needs.each_bytes + needs.final_bytes);
   if (*free < certain)
-    throw Error(ExitStatus::does_not_fit,
-                fmt::format("{} has {} free, and this run needs {}: a checkpoint takes {}, and the result {}. Free some "
-                            "space, lower save_total_limit, or choose another output_dir.",
-                            text_of(folder), format_bytes(*free), format_bytes(certain), format_bytes(needs.each_bytes),
-                            format_bytes(needs.final_bytes)));
+    throw Error(
+        ExitStatus::does_not_fit,
+        fmt::format("{} has {} free, and this run needs {}: a checkpoint takes {}, and the result {}. Free some "
+                    "space, lower save_total_limit, or choose another output_dir.",
+                    text_of(folder), format_bytes(*free), format_bytes(certain), format_bytes(needs.each_bytes),
+                    format_bytes(needs.final_bytes)));
   const int64_t most = needs.total_bytes() - saves.on_disk * needs.each_bytes;
   if (*free < most && saves.to_come > 0)
-    log::warning("{} has {} free. With its automatic saves this run may come to need {}, and stops if saves keep failing",
-                 text_of(folder), format_bytes(*free), format_bytes(most));
+    log::warning(
+        "{} has {} free. With its automatic saves this run may come to need {}, and stops if saves keep failing",
+        text_of(folder), format_bytes(*free), format_bytes(most));
 }
 
 void check_file_size_limit(const Job& job, const Plan& plan, int rank) {

@@ -63,8 +63,9 @@ Start chosen_start(const Config& config) {
     start.manifest.resumed_from = asked_path(config);
     return start;
   } catch (const InputError& error) {
-    throw InputError("{}: resume_from_checkpoint: {} To start from another tool's weights, use base_model or lora_model_dir.",
-                     text_of(config.file), error.what());
+    throw InputError(
+        "{}: resume_from_checkpoint: {} To start from another tool's weights, use base_model or lora_model_dir.",
+        text_of(config.file), error.what());
   }
 }
 
@@ -85,8 +86,12 @@ checkpoint::RunInfo describe_run(const Inputs& inputs) {
   if (config.quantization != Quantization::none)
     run.base_quantization = config.quantization == Quantization::nf4 ? "nf4" : "int8";
   if (const auto& lora = config.lora)
-    run.adapter = {lora->rank, lora->alpha, lora->dropout, lora->rank_stabilized,
-                   peft_targets(job.model, adapted_modules(job.model, config)), lora->saved_modules};
+    run.adapter = {lora->rank,
+                   lora->alpha,
+                   lora->dropout,
+                   lora->rank_stabilized,
+                   peft_targets(job.model, adapted_modules(job.model, config)),
+                   lora->saved_modules};
   for (const Segment& segment : job.parameters.segments)
     for (const Tensor& tensor : segment.tensors)
       if (segment.trainable) run.tensors.push_back({tensor.name, tensor.shape});
@@ -98,11 +103,13 @@ std::optional<Start> find_start(const Config& config, bool fresh) {
   if (config.loop.resume_from.empty() || (newest && continues_from(newest->manifest, config))) return newest;
   Start chosen = chosen_start(config);
   if (std::error_code ignored; fresh && fs::equivalent(chosen.checkpoint / "..", config.output_dir, ignored))
-    throw InputError("--fresh would move {} aside, which resume_from_checkpoint names. Use one of the two, or another output_dir.",
-                     text_of(chosen.checkpoint));
+    throw InputError(
+        "--fresh would move {} aside, which resume_from_checkpoint names. Use one of the two, or another output_dir.",
+        text_of(chosen.checkpoint));
   if (newest && newest->manifest.run.id != chosen.manifest.run.id)
-    throw InputError("{} holds another run than that of {}. Choose another output_dir, or add --fresh to move it aside.",
-                     text_of(config.output_dir), text_of(chosen.checkpoint));
+    throw InputError(
+        "{} holds another run than that of {}. Choose another output_dir, or add --fresh to move it aside.",
+        text_of(config.output_dir), text_of(chosen.checkpoint));
   return chosen;
 }
 
@@ -127,9 +134,11 @@ void require_same_run(const Config& config, const Start& start, const checkpoint
   if (!differences.empty())
     throw InputError(
         "{} holds a run at step {} that {} would change:{}\nRestore those, {}.",
-        text_of(start.is_chosen ? start.checkpoint : config.output_dir), saved.position.step, text_of(config.file), differences,
-        start.is_chosen ? "or remove resume_from_checkpoint and start a new run from the output of `ballast consolidate`"
-                        : "choose another output_dir, or add --fresh to move the old run aside");
+        text_of(start.is_chosen ? start.checkpoint : config.output_dir), saved.position.step, text_of(config.file),
+        differences,
+        start.is_chosen
+            ? "or remove resume_from_checkpoint and start a new run from the output of `ballast consolidate`"
+            : "choose another output_dir, or add --fresh to move the old run aside");
 }
 
 }  // namespace ballast

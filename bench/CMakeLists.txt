@@ -1,0 +1,3 @@
+add_executable(make_checkpoint make_checkpoint.cpp)
+ballast_defaults(make_checkpoint)
+target_link_libraries(make_checkpoint PRIVATE ballast_checkpoint)

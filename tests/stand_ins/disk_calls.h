@@ -1,0 +1,18 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string_view>
+
+// disk_calls.cpp stands in front of the C library's calls that change a file system, and asks `intercept` about each.
+namespace ballast::test {
+
+struct DiskCall {
+  std::string_view kind;  // create, write, sync, rename or delete
+  std::filesystem::path path;
+};
+
+// Defined by whoever links disk_calls.cpp. Returns nothing to make the call, an errno to fail it, or 0 to skip it.
+std::optional<int> intercept(const DiskCall& call);
+
+}  // namespace ballast::test
