@@ -2,6 +2,7 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/claim.h"
 #include "checkpoint/consolidate.h"
 #include "tests/checkpoint/power_cut.h"
 #include "tests/checkpoint/toy_run.h"

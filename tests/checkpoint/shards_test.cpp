@@ -73,7 +73,7 @@ TEST_F(Shards, OptimizerStateHasItsOwnTypeAndSizeAndTheManifestComesBack) {
   EXPECT_THAT(refusal([&] { reader.read("w", "codes", 4, tail); }), HasSubstr("holds 5 elements"));
   EXPECT_THAT(refusal([&] { reader.read("w", "exp_avg", 0, tail); }), HasSubstr("holds no exp_avg of w"));
   EXPECT_TRUE(reader.verify().empty());
-  const auto& [info, position, requested] = reader.manifest();
+  const auto& [info, position, requested, resumed_from] = reader.manifest();
   EXPECT_EQ(std::tie(position.total_steps, position.loss_scale, position.steps_since_overflow, position.eval_loss),
             std::tuple(90, 1024, 5, 0.1 + 0.2));
   EXPECT_EQ(std::tie(info.base_type, info.settings, requested),
@@ -151,7 +151,7 @@ TEST_F(Shards, Version1StillOpens) {
   EXPECT_TRUE(toy::holds_its_values(checkpoint));
   Reader reader(checkpoint);
   EXPECT_TRUE(reader.verify().empty());
-  const auto& [info, position, requested] = reader.manifest();
+  const auto& [info, position, requested, resumed_from] = reader.manifest();
   EXPECT_EQ(std::tie(position.step, position.loss_scale, position.eval_loss), std::tuple(120, 1024, 1.25));
   EXPECT_EQ(std::tie(info.adapter->rank, info.adapter->alpha, info.base_type), std::tuple(2, 4, NumberType::bf16));
   std::vector<std::byte> codes(3);

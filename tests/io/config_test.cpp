@@ -73,6 +73,13 @@ logging_steps: 5
 evals_per_epoch: 4
 save_steps: 0.25
 save_total_limit: 2
+save_seconds: 900
+recovery_save_seconds: 0
+load_best_model_at_end: true
+early_stopping_patience: 3
+resume_from_checkpoint: old/checkpoint-9
+lora_modules_to_save: [lm_head]
+snapshot_to_host: false
 micro_batch_size: 4
 wave_size: 3
 sharding: replicate_frozen
@@ -131,7 +138,7 @@ TEST_F(ConfigTest, ReadsEveryMember) {
                    Quantization::int8,  config.lora,   config.data,    config.optimizer,
                    config.loop,         config.tuning, config.hardware};
   EXPECT_EQ(config, top);
-  EXPECT_EQ(config.lora, (LoraConfig{8, 16.5, 0.05, true, true, {"v_proj", "q_proj"}, "someone/adapter"}));
+  EXPECT_EQ(config.lora, (LoraConfig{8, 16.5, 0.05, true, true, {"v_proj", "q_proj"}, {"lm_head"}, "someone/adapter"}));
   const DatasetConfig chats{
       "a.jsonl",       DatasetConfig::Type::chat_template, "turns", "null", "from", "value", {"gpt", "tool"},
       TrainOnEos::none};
@@ -140,9 +147,13 @@ TEST_F(ConfigTest, ReadsEveryMember) {
       (DataConfig{{chats, {"b.jsonl"}}, 1024, true, false, 0.1, true, false, "{{ \"é\\n\" }}\n\tx\n", "cache", 3}));
   EXPECT_EQ(config.optimizer, (OptimizerConfig{OptimizerConfig::Kind::adamw_8bit, 2e-5, 0.8, 0.95, 1e-6, 0.01, 0,
                                                OptimizerConfig::Schedule::linear, 0.25, std::nullopt, 0.1}));
-  EXPECT_EQ(config.loop, (LoopConfig{2.5, 1000, 64, 2, {.steps = 5}, {.per_epoch = 4}, {.steps = 0.25}, 2}));
-  EXPECT_EQ(config.tuning,
-            (TuningConfig{4, 3, Sharding::replicate_frozen, false, true, true, false, true, 256, {3, 1}, {0, 1.5}}));
+  EXPECT_EQ(
+      config.loop,
+      (LoopConfig{
+          2.5, 1000, 64, 2, {.steps = 5}, {.per_epoch = 4}, {.steps = 0.25}, 900, 2, 0, true, 3, "old/checkpoint-9"}));
+  EXPECT_EQ(
+      config.tuning,
+      (TuningConfig{4, 3, Sharding::replicate_frozen, false, true, true, false, true, false, 256, {3, 1}, {0, 1.5}}));
   EXPECT_EQ(config.hardware, (HardwareConfig{DeviceKind::simulated,
                                              {23LL << 30, 24'000'000'000, 3LL << 29, 64LL << 30, 300001},
                                              {"v100-16gb", "h100-80gb"},
