@@ -233,6 +233,7 @@ void Claim::remove(const fs::path& path) {
   if (error && error != std::errc::no_such_file_or_directory) {
     throw Failure("cannot delete {}: {}. Check the folder's permissions.", text_of(path), error.message());
   }
+  sync_path(run_folder_);           // or a power cut could bring it back, half deleted
   fs::remove_all(doomed, ignored);  // what is left goes with the claim
 }
 

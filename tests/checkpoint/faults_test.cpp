@@ -43,6 +43,8 @@ using testing::HasSubstr;
 using Luck = toy::SyncedTree::Luck;
 using Files = std::map<std::string, std::string>;
 
+constexpr Patience impatient{.silent_writer_seconds = -1};
+
 // Thousands of real syncs would take minutes, and SyncedTree does their work.
 const Hook without_syncs = [](const test::DiskCall& call) {
   return call.kind == "sync" ? std::optional(0) : std::nullopt;
@@ -62,7 +64,7 @@ class Life {
 
   void train() {
     attempt([&] {
-      RunFolder run(run_, false);
+      RunFolder run(run_, false, impatient);
       for (const int64_t step : {1, 2}) {
         attempt([&] {
           save(run, step);
@@ -83,7 +85,7 @@ class Life {
 
   void move_things_aside() {
     attempt([&] {
-      RunFolder run(run_, false);
+      RunFolder run(run_, false, impatient);
       for (const int64_t step : {1, 2, 3}) {
         save(run, step);
         committed_ = step;
@@ -91,7 +93,7 @@ class Life {
       run.set_aside(run_ / "checkpoint-3");
       run.go_back_to(run_ / "checkpoint-1", 1);
     });
-    attempt([&] { const RunFolder fresh(run_, true); });
+    attempt([&] { const RunFolder fresh(run_, true, impatient); });
   }
 
   void check_training(const fs::path& remains, const std::vector<Files>& outputs) const {
@@ -112,7 +114,7 @@ class Life {
     if (is_present(remains / "summary.json")) {
       EXPECT_EQ(read_bytes(remains / "summary.json"), "whole");
     }
-    RunFolder next(remains / "run", false, {.silent_writer_seconds = -1});
+    RunFolder next(remains / "run", false, impatient);
     save(next, 3);
   }
 

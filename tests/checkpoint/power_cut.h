@@ -4,6 +4,7 @@
 
 #include <fstream>
 #include <map>
+#include <utility>
 
 #include "checkpoint/format.h"
 
@@ -23,10 +24,15 @@ class SyncedTree {
 
   void note_sync(const fs::path& path) {
     Node& node = node_of(path);
-    if (node.is_folder) {
-      node.synced_names = names_in(node);
-    } else {
+    if (!node.is_folder) {
       node.synced_data = data_in(node);
+      return;
+    }
+    // A rename is atomic: once it is safe that a name has gone, it is safe where it went.
+    for (const auto& [name, child] : std::exchange(node.synced_names, names_in(node))) {
+      std::error_code deleted;
+      const fs::path now = fs::canonical(child->path(), deleted);
+      if (!deleted) node_of(now.parent_path()).synced_names[now.filename()] = child;
     }
   }
 

@@ -74,6 +74,7 @@ def test_resume_from_checkpoint_starts_elsewhere_or_goes_back(job):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 @pytest.mark.parametrize(
     ("model", "modules"),
     [
@@ -88,8 +89,9 @@ def test_resume_from_checkpoint_starts_elsewhere_or_goes_back(job):
 def test_pitfall_9_whole_modules_train_as_in_peft_and_survive_a_merge(tmp_path, model, modules):
     base = write_model(tmp_path / "model", **model)
     job = Job(tmp_path, base, **LORA, lora_modules_to_save=modules, sharding="full")
-    start = job.train(max_steps=1, learning_rate=0).final
-    expected = oracle.train(job, lora_model_dir=start)
+    start = job.train(max_steps=1, learning_rate=0)
+    assert start.column("loss") == pytest.approx([oracle.loss(oracle.load(base), job.samples[:5])], rel=1e-5)
+    expected = oracle.train(job, lora_model_dir=start.final)
     run = job.train(3)
     assert "vLLM" in run.log
     for name in ("loss", "grad_norm"):
