@@ -162,6 +162,19 @@ void advise_on_serving(const AdapterInfo& adapter) {
         "vLLM refuses an adapter with lora_modules_to_save. To serve this one, use `ballast consolidate --merge`.");
 }
 
+// With load_best_model_at_end, a run's result isn't its newest checkpoint.
+void point_to_final(const fs::path& run_folder, const fs::path& chosen) {
+  try {
+    const Json step = read_json_object(run_folder / "final" / origin_file).value("step", Json());
+    const fs::path origin = run_folder / ("checkpoint-" + step.dump());
+    if (origin != chosen && is_present(origin))
+      log::warning("This is the newest checkpoint, and final/ comes from another. For that one, give {}.",
+                   text_of(origin));
+  } catch (const InputError&) {
+    return;  // the run hasn't finished
+  }
+}
+
 void consolidate_one(const fs::path& checkpoint, const ConsolidateOptions& options) {
   const ReadingMark mark(checkpoint);
   Reader reader(checkpoint);
@@ -223,6 +236,7 @@ void consolidate(const ConsolidateOptions& options) {
   for (const fs::path& checkpoint : checkpoints) {
     try {
       if (checkpoint != options.source) log::info("Consolidating {}.", text_of(checkpoint));
+      point_to_final(options.source, checkpoint);
       consolidate_one(checkpoint, options);
       return;
     } catch (const Damage& damage) {

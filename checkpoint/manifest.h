@@ -74,11 +74,17 @@ struct RunPosition {
   int64_t evaluations_since_best = 0;
 };
 
+// The resume_from_checkpoint that a run last started from.
+struct Source {
+  std::string path;   // empty if there was none
+  int64_t step = -1;  // -1 once a launch has gone without the key
+};
+
 struct Manifest {
   RunInfo run;
   RunPosition position;
-  bool requested = true;     // false for an automatic recovery save
-  std::string resumed_from;  // the resume_from_checkpoint that led here, if any
+  bool requested = true;  // false for an automatic recovery save
+  Source resumed_from;
 };
 
 }  // namespace ballast::checkpoint

@@ -108,6 +108,13 @@ struct Reader::State {
     cached = &block;
   }
 
+  // A tensor in many small pieces would otherwise wait for the disk once for each.
+  void start_reading(const Piece& piece) {
+    if (!files.contains(piece.rank)) return;
+    const Block& block = table_of(piece.rank)[piece.first_block];
+    file_of(piece.rank).start_reading(block.offset, block.bytes);
+  }
+
   // Fills `into` from byte `offset` of a piece that has `piece_bytes`.
   void read_piece(const Piece& piece, int64_t piece_bytes, int64_t offset, std::span<std::byte> into) {
     const std::vector<Block>& table = table_of(piece.rank);
@@ -175,6 +182,8 @@ void Reader::read(const std::string& tensor, const std::string& field, int64_t f
         "it was trained with.",
         text_of(folder()), array.elements, field, tensor, into.size(), first);
   }
+  for (const Piece& piece : pieces)
+    if (piece.first >= first && piece.first < first + std::ssize(into) / width) state_->start_reading(piece);
   for (auto piece = std::ranges::upper_bound(pieces, first, {}, &Piece::first) - 1; !into.empty(); ++piece) {
     const int64_t skipped = first - piece->first;
     const int64_t count = std::min<int64_t>(piece->count - skipped, std::ssize(into) / width);

@@ -168,7 +168,8 @@ std::vector<Saved> whole_checkpoints(const fs::path& run_folder, const std::stri
     try {
       const Reader reader(path);
       const Manifest& manifest = reader.manifest();
-      if (manifest.run.id == run_id) saved.push_back({path, manifest.requested, manifest.position.eval_loss});
+      if (manifest.run.id == run_id)
+        saved.push_back({path, manifest.position.step, manifest.requested, manifest.position.eval_loss});
     } catch (const InputError&) {
       continue;
     }
@@ -287,7 +288,7 @@ void RunFolder::abandon(const fs::path& staging) {
   fs::remove_all(staging, ignored);
 }
 
-void RunFolder::prune(int64_t limit) {
+void RunFolder::prune(int64_t limit, int64_t recovery_limit) {
   claim_->check();
   // A damaged checkpoint takes no whole one's place among those that are kept.
   const std::vector<Saved> saved = whole_checkpoints(path_, run_id_);
@@ -295,7 +296,7 @@ void RunFolder::prune(int64_t limit) {
   int64_t requested = 0;
   int64_t recovery = 0;
   for (const Saved& one : saved) {
-    const bool within_limit = one.requested ? limit <= 0 || ++requested <= limit : ++recovery <= recovery_saves_kept;
+    const bool within_limit = one.requested ? limit <= 0 || ++requested <= limit : ++recovery <= recovery_limit;
     if (!within_limit && &one != best && one.path != last_commit_) claim_->remove(one.path);
   }
 }

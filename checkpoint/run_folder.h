@@ -24,6 +24,7 @@ constexpr int64_t recovery_saves_kept = 2;
 
 struct Saved {
   fs::path path;
+  int64_t step;
   bool requested;
   std::optional<double> eval_loss;
 };
@@ -74,9 +75,9 @@ class RunFolder {
 
   void abandon(const fs::path& staging);
 
-  // Keeps `limit` requested saves and two recovery saves, and always the newest and the best by evaluation loss.
-  // A `limit` of 0 keeps all requested saves. One that is damaged or being read stays too.
-  void prune(int64_t limit);
+  // Keeps `limit` requested saves and `recovery_limit` recovery saves, and always the newest and the best by evaluation
+  // loss. A `limit` of 0 keeps all requested saves. One that is damaged or being read stays too.
+  void prune(int64_t limit, int64_t recovery_limit = recovery_saves_kept);
 
   // Renames a checkpoint that can't be resumed from, so that its step can be saved again. Deletes nothing.
   void set_aside(const fs::path& damaged);

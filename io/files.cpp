@@ -95,6 +95,12 @@ void File::sync() const {
   if (fsync(descriptor_) != 0) fail_to_write(path_);
 }
 
+void File::start_reading(int64_t offset, int64_t bytes) const {
+  posix_fadvise(descriptor_, offset, bytes, POSIX_FADV_WILLNEED);
+}
+
+void File::start_sync() const { sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE); }
+
 MappedFile::MappedFile(const fs::path& path) {
   const File file = File::open(path);
   const auto size = static_cast<size_t>(file.size());

@@ -34,6 +34,10 @@ class File {
   void truncate(int64_t size) const;
   void sync() const;
 
+  // Hints, which let the disk work while this thread does.
+  void start_reading(int64_t offset, int64_t bytes) const;
+  void start_sync() const;
+
  private:
   File(fs::path path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
 

@@ -24,3 +24,10 @@ def job(tmp_path, llama):
     from jobs import Job
 
     return Job(tmp_path, llama)
+
+
+@pytest.fixture
+def disk(tmp_path):
+    from launches import Disk
+
+    return Disk(tmp_path)

@@ -11,6 +11,7 @@
 #include "trainer/plan/disk.h"
 #include "trainer/plan/machine.h"
 #include "trainer/plan/report.h"
+#include "trainer/saving/best.h"
 #include "trainer/saving/resume.h"
 #include "trainer/saving/run_identity.h"
 #include "trainer/shard/load.h"
@@ -62,6 +63,7 @@ void TrainingRun::claim_folder(bool fresh) {
     require_same_run(job_.config, *start, manifest_.run, schedule_.total_steps());
     manifest_.run.id = start->manifest.run.id;
     manifest_.resumed_from = start->manifest.resumed_from;
+    if (job_.config.loop.resume_from.empty()) manifest_.resumed_from.step = -1;
     chosen_start_ = start->is_chosen ? start->checkpoint : fs::path();
     return start->manifest.position.step;
   };
@@ -72,17 +74,20 @@ void TrainingRun::claim_folder(bool fresh) {
   folder_ = std::make_unique<checkpoint::RunFolder>(path, fresh);
   if (!fresh) check_disk(adopt_saved_run(false), false);
   log::copy_to(path / "train.log");
+  if (manifest_.resumed_from.step >= 0 && chosen_start_.empty())
+    log::info(
+        "The run has gone on since it started from resume_from_checkpoint. To start there again, use another "
+        "output_dir");
   remove_summary(path);
   write_atomically(path / "config.resolved.yaml", inputs_.attachments.config_yaml);
 }
 
-void TrainingRun::check_disk(int64_t step, bool fresh) const {
+void TrainingRun::check_disk(int64_t step, bool fresh) {
   SaveCounts saves{0, schedule_.saves_after(step)};
   if (job_.config.loop.early_stopping_patience) saves.to_come = std::min<int64_t>(saves.to_come, 1);
-  if (!fresh)
-    saves.on_disk = std::ranges::count_if(checkpoint::whole_checkpoints(job_.config.output_dir, manifest_.run.id),
-                                          &checkpoint::Saved::requested);
-  check_disk_space(job_, plan_, saves);
+  for (const checkpoint::Saved& saved : checkpoint::whole_checkpoints(job_.config.output_dir, manifest_.run.id))
+    if (!fresh && saved.step <= step) ++(saved.requested ? saves.on_disk : saves.recovery_on_disk);
+  recovery_saves_kept_ = check_disk_space(job_, plan_, saves);
 }
 
 void TrainingRun::announce() const {
@@ -115,7 +120,7 @@ void TrainingRun::start() {
   load_shards(*rank_, false, initial);
   world_.on_first([&] { metrics_.emplace(job_.config.output_dir, manifest_.position.step); });
   saver_.emplace(*rank_, learner_->optimizer(),
-                 SaveTarget{folder_.get(), metrics_ ? &*metrics_ : nullptr, inputs_.attachments});
+                 SaveTarget{folder_.get(), metrics_ ? &*metrics_ : nullptr, inputs_.attachments, recovery_saves_kept_});
 }
 
 ExitStatus TrainingRun::train(const std::atomic<bool>& stop_requested) {
@@ -153,10 +158,7 @@ ExitStatus TrainingRun::run_steps(const std::atomic<bool>& stop_requested) {
       last_checkpoint_ = saver_->save_now(manifest_, is_requested ? requested : recovery);
       return is_over() ? ExitStatus::done : ExitStatus::stopped;
     }
-    const bool is_best =
-        job_.config.loop.load_best_model_at_end && position.eval_loss && position.evaluations_since_best == 0;
-    const Saver::Due otherwise = is_best ? recovery : nothing;
-    saver_->after_step(manifest_, is_requested ? requested : otherwise);
+    saver_->after_step(manifest_, is_requested);
   }
   return ExitStatus::done;
 }
@@ -214,22 +216,8 @@ void TrainingRun::write_final() const {
   if (position.step < schedule_.total_steps())
     log::info("Stopping early at step {}: {} evaluations have brought no lower loss", position.step,
               position.evaluations_since_best);
-  folder_->write_final(job_.config.loop.load_best_model_at_end ? best_checkpoint() : last_checkpoint_);
-}
-
-fs::path TrainingRun::best_checkpoint() const {
-  std::vector<checkpoint::Saved> saved = checkpoint::whole_checkpoints(job_.config.output_dir, manifest_.run.id);
-  // A run that went on from another folder may have left its best there.
-  if (!manifest_.resumed_from.empty())
-    for (const checkpoint::Saved& one :
-         checkpoint::whole_checkpoints(fs::path(manifest_.resumed_from).parent_path(), manifest_.run.id))
-      if (one.eval_loss == manifest_.position.best_eval_loss) saved.insert(saved.begin(), one);
-  const checkpoint::Saved* best = checkpoint::best_of(saved);
-  if (best == nullptr || best->eval_loss != manifest_.position.best_eval_loss)
-    log::warning("The step with the lowest evaluation loss has no checkpoint, so the best of the others is used");
-  if (best == nullptr) return last_checkpoint_;
-  log::info("The best checkpoint is {}, with an evaluation loss of {:.4f}", text_of(best->path), *best->eval_loss);
-  return best->path;
+  if (!job_.config.loop.load_best_model_at_end || !write_best_as_final(*folder_, job_.config.output_dir, manifest_))
+    folder_->write_final(last_checkpoint_);
 }
 
 void TrainingRun::summarize(const std::string& status, const std::string& error) const {

@@ -27,7 +27,7 @@ class TrainingRun {
 
  private:
   void claim_folder(bool fresh);
-  void check_disk(int64_t step, bool fresh) const;
+  void check_disk(int64_t step, bool fresh);
   void announce() const;
   void open_device();
   void start();
@@ -36,7 +36,6 @@ class TrainingRun {
   void evaluate();
   bool is_out_of_patience() const;
   void write_final() const;
-  fs::path best_checkpoint() const;
   void summarize(const std::string& status, const std::string& error = {}) const;
   void try_to_write(const RunSummary& summary) const;
 
@@ -47,7 +46,8 @@ class TrainingRun {
   Batches batches_;
   Schedule schedule_;
   checkpoint::Manifest manifest_;
-  std::unique_ptr<checkpoint::RunFolder> folder_;  // these four on the first rank
+  std::unique_ptr<checkpoint::RunFolder> folder_;  // these five on the first rank
+  int64_t recovery_saves_kept_ = 0;
   fs::path chosen_start_;
   fs::path last_checkpoint_;
   std::optional<MetricsFile> metrics_;

@@ -98,7 +98,15 @@ void write_safetensors(const fs::path& path, std::span<const TensorSource> tenso
   try {
     const File file = File::create(temporary);
     write_header(file, order);
-    for (const TensorSource* tensor : order) write_elements(file, *tensor);
+    constexpr int64_t flush_bytes = int64_t{16} << 20;
+    int64_t unflushed = 0;
+    for (const TensorSource* tensor : order) {
+      write_elements(file, *tensor);
+      unflushed += bytes_of(*tensor);
+      if (unflushed < flush_bytes) continue;
+      file.start_sync();
+      unflushed = 0;
+    }
     file.sync();
     fs::rename(temporary, path, error);
     if (error) throw Failure("cannot write {}: {}. Check the folder's permissions.", text_of(path), error.message());

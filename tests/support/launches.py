@@ -7,11 +7,25 @@ import subprocess
 import time
 from pathlib import Path
 
+import places
 from jobs import Run, command
 
 
 def saved_steps(folder):
     return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*"))
+
+
+class Disk:
+    """The rules of tests/stand_ins/faulty_disk.cpp."""
+
+    def __init__(self, folder):
+        self.rules = folder / "disk-rules"
+        self.env = {"LD_PRELOAD": str(places.probe("stand_ins/libfaulty_disk.so")), "FAULTY_DISK": str(self.rules)}
+
+    def set(self, *rules):
+        draft = self.rules.with_suffix(".new")
+        draft.write_text("".join(rule + "\n" for rule in rules))
+        draft.replace(self.rules)
 
 
 class Launch:

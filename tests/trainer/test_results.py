@@ -1,5 +1,6 @@
 """Which step a run hands back, and that transformers and peft load it."""
 
+import errno
 import json
 import shutil
 
@@ -39,6 +40,25 @@ def test_the_best_step_is_saved_kept_and_handed_back(overfitting):
     assert origin(run.final) == best and {best, 36} <= set(saved_steps(run.folder))
     assert oracle.loss(oracle.load(run.final), job.samples[-4:]) == pytest.approx(run.evaluations[best], rel=1e-5)
     assert origin(job.train().final) == 36
+    assert f"checkpoint-{best}" in ballast("consolidate", run.folder, "-o", job.folder / "newest").stderr
+
+    onward = {"load_best_model_at_end": True, "max_steps": 39}
+    assert origin(job.train(resume_from_checkpoint=str(run.folder), **onward).final) == best
+    shard = run.folder / f"checkpoint-{best}/rank-00000.h5"
+    whole = shard.read_bytes()
+    for damaged in (whole[:-1], whole[:20] + b"?" + whole[21:]):
+        shard.write_bytes(damaged)
+        longer = job.train(output=run.folder.name, **onward)
+        assert str(shard) in longer.log and origin(longer.final) != best
+
+
+def test_when_the_best_steps_save_fails_the_next_best_is_saved(overfitting, disk):
+    losses = overfitting.train().evaluations
+    best = min(losses, key=losses.get)
+    disk.set(*(f"write */checkpoint-{step}.*.h5 {errno.EIO}" for step in (best, best - 3)))
+    run = overfitting.train(env=disk.env, load_best_model_at_end=True)
+    left = {step: loss for step, loss in losses.items() if step not in (0, best, best - 3)}
+    assert origin(run.final) == min(left, key=left.get) > best and "next best" in run.log
 
 
 def test_patience_runs_out_at_the_same_step_after_a_resume(overfitting):
@@ -58,6 +78,8 @@ def test_resume_from_checkpoint_starts_elsewhere_or_goes_back(job):
     copy = shutil.copytree(first.folder / "checkpoint-6", job.folder / "a copy")
     elsewhere = job.train(3, output="elsewhere", resume_from_checkpoint=str(copy))
     assert elsewhere.column("loss") == pytest.approx(first.column("loss")[6:], rel=1e-5)
+    staged = shutil.copytree(copy, job.folder / "staged anew")
+    assert "at step 10 of 10" in job.train(output="elsewhere", resume_from_checkpoint=str(staged)).log
     assert "learning_rate: was" in job.train(status=2, resume_from_checkpoint=str(copy), learning_rate=1).error
     assert "doesn't exist" in job.train(status=2, resume_from_checkpoint=str(job.folder / "nothing")).error
     other = job.train()

@@ -9,27 +9,8 @@ import h5py
 import pytest
 from safetensors.torch import load_file
 
-import places
 from jobs import LORA, OFFLOAD_ALL, SIMULATED, ballast, command
 from launches import Launch, saved_steps
-
-
-class Disk:
-    """The rules of tests/stand_ins/faulty_disk.cpp."""
-
-    def __init__(self, folder):
-        self.rules = folder / "disk-rules"
-        self.env = {"LD_PRELOAD": str(places.probe("stand_ins/libfaulty_disk.so")), "FAULTY_DISK": str(self.rules)}
-
-    def set(self, *rules):
-        draft = self.rules.with_suffix(".new")
-        draft.write_text("".join(rule + "\n" for rule in rules))
-        draft.replace(self.rules)
-
-
-@pytest.fixture
-def disk(tmp_path):
-    return Disk(tmp_path)
 
 
 def every(steps):
@@ -124,6 +105,14 @@ def test_pitfall_18_the_last_save_and_the_metrics_wait_for_space(job, disk):
     assert run.column("step") == list(range(1, 11)) and load_file(run.final / "model.safetensors")
 
 
+def test_the_last_save_is_tried_again_however_many_failed_before_it(job, disk):
+    disk.set(f"write *.h5 {errno.ENOSPC}")
+    with Launch(job, 1, disk.env, **every(2)) as launch:
+        launch.wait_until(lambda: "Step 10 wasn't saved" in launch.log)
+        disk.set()
+        assert saved_steps(launch.finish().folder) == [10]
+
+
 def test_a_checkpoint_that_cant_be_deleted_is_only_a_warning(job, disk):
     disk.set(f"rename */checkpoint-2 {errno.EIO}")
     run = job.train(env=disk.env, save_total_limit=1, **every(2))
@@ -143,9 +132,13 @@ def test_pitfall_18_a_disk_that_is_too_small_is_said_before_step_1(job):
 
     three_megabytes = 'mount -t tmpfs -o size=3m small "$0"'  # a checkpoint takes 0.9
     refused = train_within(three_megabytes, **every(2))
-    assert refused.returncode == 3 and "lower save_total_limit" in refused.stderr and "step 1/" not in refused.stderr
+    assert refused.returncode == 3 and "save_total_limit" in refused.stderr and "step 1/" not in refused.stderr
     fitted = train_within(three_megabytes, save_total_limit=1, **every(2))
     assert fitted.returncode == 0 and "wasn't saved" not in fitted.stderr, fitted.stderr
+    for size, makes_them in (("1500k", False), ("2500k", True)):
+        tight = train_within(three_megabytes.replace("3m", size), recovery_save_seconds=0.001, max_steps=300)
+        assert tight.returncode == 0 and "wasn't saved" not in tight.stderr, tight.stderr
+        assert (", for recovery" in tight.stderr) == makes_them != ("no room for recovery" in tight.stderr)
 
 
 def test_a_second_job_is_refused_and_consolidating_works_while_the_first_trains(job):

@@ -42,10 +42,10 @@ DiskNeeds disk_needs(const Job& job, const Plan& plan) {
           result};
 }
 
-void check_disk_space(const Job& job, const Plan& plan, SaveCounts saves) {
+int64_t check_disk_space(const Job& job, const Plan& plan, SaveCounts saves) {
   const fs::path& folder = job.config.output_dir;
   const std::optional<int64_t> free = free_bytes(folder);
-  if (!free) return;
+  if (!free) return checkpoint::recovery_saves_kept;
   const DiskNeeds needs = disk_needs(job, plan);
   // An old checkpoint goes only after a new one is whole.
   const int64_t limit = job.config.loop.save_total_limit;
@@ -58,14 +58,20 @@ void check_disk_space(const Job& job, const Plan& plan, SaveCounts saves) {
     throw Error(
         ExitStatus::does_not_fit,
         fmt::format("{} has {} free, and this run needs {}: a checkpoint takes {}, and the result {}. Free some "
-                    "space, lower save_total_limit, or choose another output_dir.",
+                    "space, keep fewer saves with save_total_limit, or choose another output_dir.",
                     text_of(folder), format_bytes(*free), format_bytes(certain), format_bytes(needs.each_bytes),
                     format_bytes(needs.final_bytes)));
-  const int64_t most = needs.total_bytes() - saves.on_disk * needs.each_bytes;
-  if (*free < most && saves.to_come > 0)
-    log::warning(
-        "{} has {} free. With its automatic saves this run may come to need {}, and stops if saves keep failing",
-        text_of(folder), format_bytes(*free), format_bytes(most));
+  // Saves by time, and the best, may come on top of those that are certain.
+  const LoopConfig& loop = job.config.loop;
+  const bool may_reach_limit = loop.save_seconds || (loop.early_stopping_patience && !loop.saving.never);
+  const int64_t by_request =
+      may_reach_limit ? std::max(certain, (limit + 1 - saves.on_disk) * needs.each_bytes) : certain;
+  const int64_t best = job.config.data.val_set_size > 0 ? 1 : 0;
+  const int64_t spare = (*free - by_request) / needs.each_bytes + saves.recovery_on_disk - best;
+  if (spare < 1 && loop.recovery_save_seconds > 0 && saves.to_come > 0)
+    log::warning("{} has {} free, and a checkpoint takes {}. That leaves no room for recovery saves, so none is made",
+                 text_of(folder), format_bytes(*free), format_bytes(needs.each_bytes));
+  return std::clamp<int64_t>(spare, 0, checkpoint::recovery_saves_kept);
 }
 
 void check_file_size_limit(const Job& job, const Plan& plan, int rank) {

@@ -16,15 +16,15 @@ struct DiskNeeds {
 
 DiskNeeds disk_needs(const Job& job, const Plan& plan);
 
-// Of the saves that the user asked for.
 struct SaveCounts {
-  int64_t on_disk;
-  int64_t to_come;  // at least
+  int64_t on_disk = 0;  // of those that the user asked for
+  int64_t to_come = 0;  // of those, at least
+  int64_t recovery_on_disk = 0;
 };
 
-// Throws an Error with the status does_not_fit if output_dir's file system can't hold those saves and the result. Warns
-// if it may not hold the automatic ones too.
-void check_disk_space(const Job& job, const Plan& plan, SaveCounts saves);
+// Throws an Error with the status does_not_fit if output_dir's file system can't hold those saves and the result.
+// Returns how many recovery saves can be kept beside them.
+int64_t check_disk_space(const Job& job, const Plan& plan, SaveCounts saves);
 
 // The same for a limit on the size of this process's files.
 void check_file_size_limit(const Job& job, const Plan& plan, int rank);

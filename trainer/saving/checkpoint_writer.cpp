@@ -117,7 +117,7 @@ CheckpointWriter::Outcome CheckpointWriter::save(const checkpoint::Manifest& man
 
 void CheckpointWriter::prune() const {
   try {
-    target_.folder->prune(rank_.job.config.loop.save_total_limit);
+    target_.folder->prune(rank_.job.config.loop.save_total_limit, target_.recovery_saves_kept);
   } catch (const Error& error) {
     log::warning("{}", error.what());  // the save stands, and the next one tries again
   }

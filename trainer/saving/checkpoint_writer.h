@@ -13,6 +13,7 @@ struct SaveTarget {
   checkpoint::RunFolder* folder = nullptr;
   MetricsFile* metrics = nullptr;
   checkpoint::Attachments attachments;
+  int64_t recovery_saves_kept = 0;
 };
 
 // Writes, commits and prunes one checkpoint at a time, on a thread of its own. The ranks' threads agree among

@@ -48,25 +48,30 @@ fs::path asked_path(const Config& config) {
   return path.has_filename() ? path : path.parent_path();
 }
 
-// A job that is run again must go on from what it has saved since, even if that has displaced the checkpoint it names.
-bool continues_from(const checkpoint::Manifest& saved, const Config& config) {
-  const fs::path asked = asked_path(config);
-  if (std::error_code ignored; fs::equivalent(asked, config.output_dir, ignored)) return true;
-  return checkpoint::is_present(asked) ? asked == saved.resumed_from
-                                       : asked.filename() == fs::path(saved.resumed_from).filename();
-}
-
 Start chosen_start(const Config& config) {
   try {
     const fs::path path = checkpoint::checkpoints_at(asked_path(config)).front();
     Start start{path, checkpoint::Reader(path).manifest(), true};
-    start.manifest.resumed_from = asked_path(config);
+    start.manifest.resumed_from = {asked_path(config), start.manifest.position.step};
     return start;
   } catch (const InputError& error) {
     throw InputError(
         "{}: resume_from_checkpoint: {} To start from another tool's weights, use base_model or lora_model_dir.",
         text_of(config.file), error.what());
   }
+}
+
+// A job that is run again must go on from what it has saved since, even if the checkpoint that it names has been
+// displaced, or is a new copy in another place.
+bool continues_from(const checkpoint::Manifest& saved, const Config& config) {
+  const fs::path asked = asked_path(config);
+  if (std::error_code ignored; fs::equivalent(asked, config.output_dir, ignored)) return true;
+  const checkpoint::Source& source = saved.resumed_from;
+  if (source.step < 0) return false;
+  if (!checkpoint::is_present(asked)) return asked.filename() == fs::path(source.path).filename();
+  if (asked == source.path && !checkpoint::resembles_checkpoint(asked)) return true;  // a run, which may have gone on
+  const checkpoint::Manifest named = chosen_start(config).manifest;
+  return named.run.id == saved.run.id && named.position.step == source.step;
 }
 
 }  // namespace

@@ -10,43 +10,63 @@ namespace {
 
 constexpr int most_failures = 5;
 
+void give_up_or_warn(const CheckpointWriter::Outcome& outcome, int failures) {
+  if (outcome.error.empty()) return;
+  if (failures >= most_failures)
+    throw SharedError(ExitStatus::failed,
+                      fmt::format("{} saves in a row have failed, the last at step {}: {} The earlier checkpoints are "
+                                  "whole. Once it is mended, run the same command to resume.",
+                                  failures, outcome.step, outcome.error));
+  log::warning("Step {} wasn't saved, and saving will be tried again: {}", outcome.step, outcome.error);
+}
+
+bool is_best(const checkpoint::RunPosition& position) {
+  return position.eval_loss && position.evaluations_since_best == 0;
+}
+
+SaveClock clock_for(LoopConfig loop, const SaveTarget& target) {
+  if (target.recovery_saves_kept == 0) loop.recovery_save_seconds = 0;
+  return SaveClock(loop);
+}
+
 }  // namespace
 
 Saver::Saver(RankState& rank, Optimizer& optimizer, SaveTarget target)
-    : world_(rank.world), clock_(rank.job.config.loop), writer_(rank, optimizer, std::move(target)) {}
+    : world_(rank.world),
+      keeps_best_(rank.job.config.loop.load_best_model_at_end),
+      clock_(clock_for(rank.job.config.loop, target)),
+      writer_(rank, optimizer, std::move(target)) {}
 
 void Saver::begin(checkpoint::Manifest manifest, Due kind) {
   manifest.requested = kind == Due::requested || clock_.owes_requested();
   clock_.began(age_.seconds(), manifest.requested);
+  is_writing_best_ = is_best(manifest.position);
   writer_.begin(manifest);
 }
 
 CheckpointWriter::Outcome Saver::collect() {
   CheckpointWriter::Outcome outcome = writer_.collect();
   clock_.ended(outcome.seconds, outcome.error.empty());
+  if (is_writing_best_) has_lost_best_ = !outcome.error.empty();
   if (outcome.is_fatal) throw SharedError(ExitStatus::failed, outcome.error);
   return outcome;
 }
 
-void Saver::give_up_or_warn(const CheckpointWriter::Outcome& outcome) const {
-  if (outcome.error.empty()) return;
-  if (clock_.failures() >= most_failures)
-    throw SharedError(ExitStatus::failed,
-                      fmt::format("{} saves in a row have failed, the last at step {}: {} The earlier checkpoints are "
-                                  "whole. Once it is mended, run the same command to resume.",
-                                  clock_.failures(), outcome.step, outcome.error));
-  log::warning("Step {} wasn't saved, and saving will be tried again: {}", outcome.step, outcome.error);
-}
-
-void Saver::after_step(const checkpoint::Manifest& manifest, Due by_step) {
+void Saver::after_step(const checkpoint::Manifest& manifest, bool is_requested) {
+  const auto due_by_step = [&] {
+    if (is_requested) return Due::requested;
+    const bool may_be_best = is_best(manifest.position) || (has_lost_best_ && manifest.position.eval_loss);
+    return keeps_best_ && may_be_best ? Due::recovery : Due::nothing;
+  };
   if (writer_.has_begun()) {
     // One save at a time: the step's own waits for the last, and one that is due by time comes later.
-    if (by_step == Due::nothing && world_.largest(writer_.is_writing() ? 1 : 0) > 0) return;
+    if (due_by_step() == Due::nothing && world_.largest(writer_.is_writing() ? 1 : 0) > 0) return;
     const Stopwatch watch;
     const CheckpointWriter::Outcome outcome = collect();
-    if (by_step != Due::nothing) waited_seconds_ += watch.seconds();
-    give_up_or_warn(outcome);
+    waited_seconds_ += watch.seconds();
+    give_up_or_warn(outcome, clock_.failures());
   }
+  const Due by_step = due_by_step();
   const Due own = world_.is_first() ? std::max(by_step, clock_.due(age_.seconds())) : by_step;
   const auto due = static_cast<Due>(world_.largest(static_cast<double>(own)));
   if (due == Due::nothing) return;
@@ -67,12 +87,12 @@ fs::path Saver::save_now(const checkpoint::Manifest& manifest, Due kind) {
     if (const CheckpointWriter::Outcome earlier = collect(); !earlier.error.empty())
       log::warning("Step {} wasn't saved: {}", earlier.step, earlier.error);
   }
-  for (std::chrono::seconds pause(1);; pause *= 2) {
+  for (int attempt = 1;; ++attempt) {
     begin(manifest, kind);
     const CheckpointWriter::Outcome outcome = collect();
     if (outcome.error.empty()) return outcome.checkpoint;
-    give_up_or_warn(outcome);
-    std::this_thread::sleep_for(pause);
+    give_up_or_warn(outcome, attempt);
+    std::this_thread::sleep_for(std::chrono::seconds(1 << (attempt - 1)));
   }
 }
 

@@ -13,8 +13,9 @@ class Saver {
 
   Saver(RankState& rank, Optimizer& optimizer, SaveTarget target);
 
-  // Starts a save in the background if the step calls for one, or the time does. Throws if saves keep failing.
-  void after_step(const checkpoint::Manifest& manifest, Due by_step);
+  // Starts a save in the background if one is requested, the step may be the best, or it is time.
+  // Throws if saves keep failing.
+  void after_step(const checkpoint::Manifest& manifest, bool is_requested);
   void before_update();
 
   // For the last step of a launch: tries until the checkpoint is whole, or throws. Returns it on the first rank.
@@ -26,9 +27,11 @@ class Saver {
  private:
   void begin(checkpoint::Manifest manifest, Due kind);
   CheckpointWriter::Outcome collect();
-  void give_up_or_warn(const CheckpointWriter::Outcome& outcome) const;
 
   const World& world_;
+  bool keeps_best_;
+  bool is_writing_best_ = false;
+  bool has_lost_best_ = false;  // so any evaluated step may be the best that has a checkpoint
   Stopwatch age_;
   SaveClock clock_;
   double waited_seconds_ = 0;

@@ -1,0 +1,52 @@
+#include "trainer/saving/best.h"
+
+#include "checkpoint/reader.h"
+#include "io/log.h"
+
+namespace ballast {
+namespace {
+
+std::vector<checkpoint::Saved> candidates(const fs::path& output_dir, const checkpoint::Manifest& now) {
+  std::vector<checkpoint::Saved> saved = checkpoint::whole_checkpoints(output_dir, now.run.id);
+  const fs::path source = now.resumed_from.path;
+  if (source.empty()) return saved;
+  // A run that went on from another folder may have left its best there.
+  for (const fs::path& folder : {source, source.parent_path()})
+    for (const checkpoint::Saved& one : checkpoint::whole_checkpoints(folder, now.run.id))
+      if (one.eval_loss == now.position.best_eval_loss) saved.insert(saved.begin(), one);
+  return saved;
+}
+
+void name_damaged(const fs::path& output_dir) {
+  for (const fs::path& path : checkpoint::list_checkpoints(output_dir)) {
+    try {
+      const checkpoint::Reader reader(path);
+    } catch (const checkpoint::Damage& damage) {
+      log::warning("{}", damage.what());
+    }
+  }
+}
+
+}  // namespace
+
+bool write_best_as_final(checkpoint::RunFolder& folder, const fs::path& output_dir, const checkpoint::Manifest& now) {
+  name_damaged(output_dir);
+  std::vector<checkpoint::Saved> saved = candidates(output_dir, now);
+  while (const checkpoint::Saved* best = checkpoint::best_of(saved)) {
+    try {
+      folder.write_final(best->path);
+    } catch (const checkpoint::Damage& damage) {
+      log::warning("{}", damage.what());
+      saved.erase(saved.begin() + (best - saved.data()));
+      continue;
+    }
+    if (best->eval_loss != now.position.best_eval_loss)
+      log::warning("The step with the lowest evaluation loss has no whole checkpoint, so the next best is used");
+    log::info("The best checkpoint is {}, with an evaluation loss of {:.4f}", text_of(best->path), *best->eval_loss);
+    return true;
+  }
+  log::warning("No whole checkpoint has an evaluation loss, so the last step is used");
+  return false;
+}
+
+}  // namespace ballast

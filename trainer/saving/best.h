@@ -1,0 +1,10 @@
+#pragma once
+
+#include "checkpoint/run_folder.h"
+
+namespace ballast {
+
+// Writes final/ from the whole checkpoint with the lowest evaluation loss. Returns false if none was evaluated.
+bool write_best_as_final(checkpoint::RunFolder& folder, const fs::path& output_dir, const checkpoint::Manifest& now);
+
+}  // namespace ballast
