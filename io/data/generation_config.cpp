@@ -48,7 +48,7 @@ std::string generation_config(const DataConfig& data, const fs::path& model_fold
   Json stops = result.value("eos_token_id", Json());
   if (!stops.is_array()) stops = stops.is_null() ? Json::array() : Json::array({stops});
   for (const int32_t id : end_of_turn_tokens(data, model_folder)) {
-    if (std::find(stops.begin(), stops.end(), id) != stops.end()) continue;
+    if (std::ranges::find(stops, Json(id)) != stops.end()) continue;
     stops.push_back(id);
     result["eos_token_id"] = stops;
     result.erase("_from_model_config");  // with it, transformers may prefer config.json's values

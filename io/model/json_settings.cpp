@@ -68,7 +68,7 @@ std::string JsonSettings::text(const std::string& key, const std::optional<std::
 std::vector<std::string> JsonSettings::texts(const std::string& key) const {
   if (!has(key)) return {};
   const Json& list = value(key);
-  if (!list.is_array() || !std::all_of(list.begin(), list.end(), [](const Json& item) { return item.is_string(); }))
+  if (!list.is_array() || !std::ranges::all_of(list, [](const Json& item) { return item.is_string(); }))
     refuse(key, "must be a list of names");
   return list.get<std::vector<std::string>>();
 }
