@@ -50,7 +50,7 @@ pack() {
   # The oracle of the tests, less PyTorch.
   local pip=("$prefix/env-dev/bin/python" -m pip install --quiet --no-compile --root-user-action=ignore --target
     "$kit/python" --python-version "$python_version" --only-binary :all: --no-warn-conflicts)
-  "${pip[@]}" 'transformers==5.17.*' psutil pytest pytest-xdist
+  "${pip[@]}" 'transformers==5.17.*' h5py psutil pytest pytest-xdist
   "${pip[@]}" --no-deps 'peft==0.18.*' accelerate
   rm -rf "$kit"/python/{bin,hf_xet*} "$kit"/python/numpy/*/tests
 
@@ -75,7 +75,7 @@ run() {
     -DCMAKE_EXE_LINKER_FLAGS="-L$kit/lib -Wl,--as-needed,--disable-new-dtags,--allow-shlib-undefined" \
     -DMPI_C_HEADER_DIR="$kit/include" -DMPI_C_LIB_NAMES=mpi -DMPI_mpi_LIBRARY="$kit/lib/libmpi.so" \
     -DHDF5_ROOT="$kit" -DHDF5_NO_FIND_PACKAGE_CONFIG_FILE=ON -DCURL_NO_CURL_CMAKE=ON
-  cmake --build "$root/build" --parallel "${BALLAST_JOBS:-$(nproc)}" --target ballast kernels_tests
+  cmake --build "$root/build" --parallel "${BALLAST_JOBS:-$(nproc)}" --target ballast kernels_tests faulty_disk
   [[ ${1:-} == build ]] && return
   local status=0
   cd "$root"
