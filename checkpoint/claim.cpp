@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <condition_variable>
 #include <csignal>
 #include <fstream>
@@ -13,6 +12,7 @@
 #include <sstream>
 
 #include "checkpoint/format.h"
+#include "io/host.h"
 
 namespace ballast::checkpoint {
 namespace {
@@ -56,12 +56,6 @@ ProcessStatus status_of(const std::string& process) {
   fields >> status.state;
   for (int field = 4; field <= 22; ++field) fields >> status.start;
   return status;
-}
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name[0] != '\0' ? name.data() : "unknown";
 }
 
 // A lease's one line.

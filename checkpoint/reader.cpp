@@ -182,8 +182,11 @@ void Reader::read(const std::string& tensor, const std::string& field, int64_t f
         "it was trained with.",
         text_of(folder()), array.elements, field, tensor, into.size(), first);
   }
-  for (const Piece& piece : pieces)
-    if (piece.first >= first && piece.first < first + std::ssize(into) / width) state_->start_reading(piece);
+  const auto starting_at = [&](int64_t element) {
+    return std::ranges::lower_bound(pieces, element, {}, &Piece::first);
+  };
+  for (const Piece& piece : std::span(starting_at(first), starting_at(first + std::ssize(into) / width)))
+    state_->start_reading(piece);
   for (auto piece = std::ranges::upper_bound(pieces, first, {}, &Piece::first) - 1; !into.empty(); ++piece) {
     const int64_t skipped = first - piece->first;
     const int64_t count = std::min<int64_t>(piece->count - skipped, std::ssize(into) / width);

@@ -162,7 +162,8 @@ std::vector<fs::path> checkpoints_at(const fs::path& path) {
   return found;
 }
 
-std::vector<Saved> whole_checkpoints(const fs::path& run_folder, const std::string& run_id) {
+std::vector<Saved> whole_checkpoints(const fs::path& run_folder, const std::string& run_id,
+                                     const std::function<void(const Damage&)>& on_damage) {
   std::vector<Saved> saved;
   for (const fs::path& path : list_checkpoints(run_folder)) {
     try {
@@ -170,6 +171,8 @@ std::vector<Saved> whole_checkpoints(const fs::path& run_folder, const std::stri
       const Manifest& manifest = reader.manifest();
       if (manifest.run.id == run_id)
         saved.push_back({path, manifest.position.step, manifest.requested, manifest.position.eval_loss});
+    } catch (const Damage& damage) {
+      if (on_damage) on_damage(damage);
     } catch (const InputError&) {
       continue;
     }

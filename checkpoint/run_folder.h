@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -30,7 +31,8 @@ struct Saved {
 };
 
 // The run's checkpoints whose files are all there, highest step first.
-std::vector<Saved> whole_checkpoints(const fs::path& run_folder, const std::string& run_id);
+std::vector<Saved> whole_checkpoints(const fs::path& run_folder, const std::string& run_id,
+                                     const std::function<void(const Damage&)>& on_damage = {});
 
 // The earliest of those with the lowest evaluation loss. Null if none was evaluated.
 const Saved* best_of(const std::vector<Saved>& saved);

@@ -14,14 +14,15 @@ from safetensors.torch import load_file
 
 import oracle
 from jobs import LORA, OFFLOAD_ALL, QLORA, SIMULATED, Job, Run, ballast, command, random_samples, write_lines
+from launches import saved_steps
 
 
 def rewind(folder, step):
     """Leaves a finished run as a kill just after that step's save would have, but for its later metrics."""
     shutil.rmtree(folder / "final")
-    for checkpoint in folder.glob("checkpoint-*"):
-        if int(checkpoint.name.split("-")[1]) > step:
-            shutil.rmtree(checkpoint)
+    for saved in saved_steps(folder):
+        if saved > step:
+            shutil.rmtree(folder / f"checkpoint-{saved}")
 
 
 def read_or_end(terminal):

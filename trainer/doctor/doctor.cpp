@@ -2,11 +2,11 @@
 
 #include <fmt/ranges.h>
 #include <torch/version.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <map>
 
+#include "io/host.h"
 #include "io/log.h"
 #include "io/progress.h"
 #include "trainer/comm/survey.h"
@@ -20,12 +20,6 @@
 
 namespace ballast::doctor {
 namespace {
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 std::vector<NumberType> compute_types(const DeviceSetup& setup) {
   if (setup.kind == DeviceKind::cpu) return {NumberType::fp32};

@@ -1,13 +1,14 @@
 #include "trainer/saving/best.h"
 
-#include "checkpoint/reader.h"
 #include "io/log.h"
 
 namespace ballast {
 namespace {
 
+void warn_of(const checkpoint::Damage& damage) { log::warning("{}", damage.what()); }
+
 std::vector<checkpoint::Saved> candidates(const fs::path& output_dir, const checkpoint::Manifest& now) {
-  std::vector<checkpoint::Saved> saved = checkpoint::whole_checkpoints(output_dir, now.run.id);
+  std::vector<checkpoint::Saved> saved = checkpoint::whole_checkpoints(output_dir, now.run.id, warn_of);
   const fs::path source = now.resumed_from.path;
   if (source.empty()) return saved;
   // A run that went on from another folder may have left its best there.
@@ -17,26 +18,15 @@ std::vector<checkpoint::Saved> candidates(const fs::path& output_dir, const chec
   return saved;
 }
 
-void name_damaged(const fs::path& output_dir) {
-  for (const fs::path& path : checkpoint::list_checkpoints(output_dir)) {
-    try {
-      const checkpoint::Reader reader(path);
-    } catch (const checkpoint::Damage& damage) {
-      log::warning("{}", damage.what());
-    }
-  }
-}
-
 }  // namespace
 
 bool write_best_as_final(checkpoint::RunFolder& folder, const fs::path& output_dir, const checkpoint::Manifest& now) {
-  name_damaged(output_dir);
   std::vector<checkpoint::Saved> saved = candidates(output_dir, now);
   while (const checkpoint::Saved* best = checkpoint::best_of(saved)) {
     try {
       folder.write_final(best->path);
     } catch (const checkpoint::Damage& damage) {
-      log::warning("{}", damage.what());
+      warn_of(damage);
       saved.erase(saved.begin() + (best - saved.data()));
       continue;
     }
