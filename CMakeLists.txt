@@ -18,6 +18,7 @@ include(cmake/libtorch.cmake)
 
 add_subdirectory(io)
 add_subdirectory(checkpoint)
+add_subdirectory(slurm)
 add_subdirectory(trainer)
 add_subdirectory(launcher)
 if(BALLAST_TESTS)

@@ -13,6 +13,7 @@
 
 #include "checkpoint/format.h"
 #include "io/host.h"
+#include "io/process.h"
 
 namespace ballast::checkpoint {
 namespace {
@@ -43,21 +44,6 @@ std::string process_space() {
   return error || boot.empty() ? random_word() : boot + "/" + text_of(space);
 }
 
-struct ProcessStatus {
-  std::string state = "?";
-  std::string start = "?";  // tells a process from a later one with the same id
-};
-
-ProcessStatus status_of(const std::string& process) {
-  const std::string line = first_line("/proc/" + process + "/stat");
-  if (line.empty()) return {};
-  std::istringstream fields(line.substr(line.rfind(')') + 1));
-  ProcessStatus status;
-  fields >> status.state;
-  for (int field = 4; field <= 22; ++field) fields >> status.start;
-  return status;
-}
-
 // A lease's one line.
 struct Holder {
   std::string host;
@@ -66,10 +52,13 @@ struct Holder {
   std::string space;
   std::string token;
   std::string state;
+  Lineage lineage;
 
   explicit Holder(const std::string& lease) {
-    std::istringstream(lease) >> host >> process >> start >> space >> token >> state;
+    std::istringstream(lease) >> host >> process >> start >> space >> token >> state >> lineage.name >> lineage.order;
   }
+
+  std::string text() const { return fmt::format("process {} on {}", process, host); }
 };
 
 enum class Life { alive, gone, unknown };
@@ -78,26 +67,33 @@ Life life_of(const Holder& holder) {
   if (holder.state == released) return Life::gone;
   if (holder.process <= 0 || holder.space != process_space()) return Life::unknown;
   if (kill(holder.process, 0) != 0 && errno == ESRCH) return Life::gone;
-  const ProcessStatus status = status_of(std::to_string(holder.process));
-  if (status.start == "?") return Life::unknown;
-  return status.start == holder.start && status.state != "Z" ? Life::alive : Life::gone;
+  if (first_line(fmt::format("/proc/{}/stat", holder.process)).empty()) return Life::unknown;  // another user's
+  return start_time_of(holder.process) == holder.start ? Life::alive : Life::gone;
 }
 
-// Returns once the lease's holder is gone. One on this host may be on its way out, so it too gets time.
-void wait_for_vacancy(const fs::path& run_folder, const fs::path& lease, double patience) {
-  const std::string first = first_line(lease);
-  for (const Stopwatch waited;; std::this_thread::sleep_for(poll_interval)) {
+// Empty once the lease's holder is gone, or is one that `own` follows. One on this host may be on its way out, so it
+// too gets time.
+std::optional<Holder> staying_holder(const fs::path& lease, double patience, const Lineage& own) {
+  std::string first = first_line(lease);
+  for (Stopwatch waited;; std::this_thread::sleep_for(poll_interval)) {
     const std::string now = first_line(lease);
     const Holder holder(now);
     const Life life = life_of(holder);
-    const bool out_of_time = waited.seconds() > patience;
-    if (life == Life::gone) return;
-    if ((now != first && !now.empty()) || (out_of_time && life == Life::alive)) {
-      throw InputError("{} is in use by another job: process {} on {}. Stop that job, or choose another output_dir.",
-                       text_of(run_folder), holder.process, holder.host);
+    const bool is_followed = !own.name.empty() && holder.lineage.name == own.name && holder.lineage.order < own.order;
+    if (life == Life::gone || is_followed) return {};
+    if (now != first && !now.empty()) {
+      if (holder.lineage.name != brief_visit.name) return holder;
+      first = now;
+      waited = {};
     }
-    if (out_of_time) return;
+    if (waited.seconds() > patience) return life == Life::alive ? std::optional(holder) : std::nullopt;
   }
+}
+
+void wait_for_vacancy(const fs::path& run_folder, const fs::path& lease, double patience, const Lineage& own) {
+  if (const std::optional<Holder> holder = staying_holder(lease, patience, own))
+    throw InputError("{} is in use by another job: {}. Stop that job, or choose another output_dir.",
+                     text_of(run_folder), holder->text());
 }
 
 int64_t newest_generation(const fs::path& claims) {
@@ -117,11 +113,27 @@ std::string deciding_name(const std::string& name) { return "deciding-" + name; 
 
 }  // namespace
 
-Lease::Lease(fs::path path)
+std::optional<std::string> live_holder(const fs::path& run_folder, const std::string& claims) {
+  const int64_t newest = newest_generation(run_folder / claims);
+  if (newest == 0) return {};
+  const fs::path lease = generation_folder(run_folder / claims, newest) / "lease";
+  std::optional<Holder> holder(first_line(lease));
+  if (life_of(*holder) != Life::alive) holder = staying_holder(lease, Patience().silent_writer_seconds, {});
+  return holder ? std::optional(holder->text()) : std::nullopt;
+}
+
+void require_vacancy(const fs::path& run_folder, const std::string& claims, const Lineage& lineage) {
+  if (const int64_t newest = newest_generation(run_folder / claims); newest > 0)
+    wait_for_vacancy(run_folder, generation_folder(run_folder / claims, newest) / "lease",
+                     Patience().silent_writer_seconds, lineage);
+}
+
+Lease::Lease(fs::path path, const Lineage& lineage)
     : path_(std::move(path)),
-      owner_(fmt::format("{} {} {} {} {} ", host_name(), getpid(), status_of("self").start, process_space(),
-                         random_word())) {
-  File::create(path_).write(fmt::format("{}{:<20}\n", owner_, 0));
+      owner_(fmt::format("{} {} {:?>1} {} {} ", host_name(), getpid(), start_time_of(getpid()), process_space(),
+                         random_word())),
+      lineage_(lineage.name.empty() ? "" : fmt::format(" {} {}", lineage.name, lineage.order)) {
+  File::create(path_).write(line("0"));
   renewer_ = std::jthread([this](const std::stop_token& stop) {
     std::mutex mutex;
     std::condition_variable_any sleeper;
@@ -140,24 +152,27 @@ Lease::~Lease() {
 
 bool Lease::is_ours() const { return first_line(path_).starts_with(owner_); }
 
+std::string Lease::line(std::string_view state) const { return fmt::format("{}{:<20}{}\n", owner_, state, lineage_); }
+
 // In place and at one length, which works on a full disk. A renewal that fails is made good by the next.
 void Lease::renew(std::string_view state) const {
   if (!is_ours()) return;
   const int descriptor = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
   if (descriptor < 0) return;
-  const std::string line = fmt::format("{}{:<20}\n", owner_, state);
-  [[maybe_unused]] const ssize_t written = write(descriptor, line.data(), line.size());
+  const std::string text = line(state);
+  [[maybe_unused]] const ssize_t written = write(descriptor, text.data(), text.size());
   close(descriptor);
 }
 
-Claim::Claim(fs::path run_folder, const Patience& patience) : run_folder_(std::move(run_folder)), patience_(patience) {
-  const fs::path claims = run_folder_ / claims_name;
+Claim::Claim(fs::path run_folder, const Patience& patience, const Lineage& lineage, const std::string& name)
+    : run_folder_(std::move(run_folder)), patience_(patience) {
+  const fs::path claims = run_folder_ / name;
   make_folders(claims);
   std::error_code error;
   while (!lease_) {
     const int64_t last = std::max(generation_, newest_generation(claims));
     if (last > 0) {
-      wait_for_vacancy(run_folder_, generation_folder(claims, last) / "lease", patience.silent_writer_seconds);
+      wait_for_vacancy(run_folder_, generation_folder(claims, last) / "lease", patience.silent_writer_seconds, lineage);
     }
     generation_ = last + 1;
     folder_ = generation_folder(claims, generation_);
@@ -167,7 +182,7 @@ Claim::Claim(fs::path run_folder, const Patience& patience) : run_folder_(std::m
                        error.message());
     }
     // A slow launch can make a number again that a later one has already cleared away.
-    if (created && newest_generation(claims) == generation_) lease_.emplace(folder_ / "lease");
+    if (created && newest_generation(claims) == generation_) lease_.emplace(folder_ / "lease", lineage);
   }
   for (const fs::path& entry : entries_of(claims)) {
     if (number_after("", text_of(entry.filename())).value_or(generation_) >= generation_) continue;

@@ -13,11 +13,22 @@
 namespace ballast::checkpoint {
 
 inline const std::string claims_name = ".ballast-claims";
+// A second set, with the same rules, for whoever starts the ranks.
+inline const std::string supervisor_claims_name = ".ballast-supervisor";
+
+// Of a holder that is about to leave, and so is waited for.
+inline const Lineage brief_visit{"brief-visit"};
+
+// Who holds the folder, as "process 41 on node7". It may take a few seconds to tell that one on another host is dead.
+std::optional<std::string> live_holder(const fs::path& run_folder, const std::string& claims);
+
+// Throws InputError if a live job holds the folder, as taking a claim would. Changes nothing.
+void require_vacancy(const fs::path& run_folder, const std::string& claims, const Lineage& lineage = {});
 
 // A file that names this process, and changes each second while the object lives.
 class Lease {
  public:
-  explicit Lease(fs::path path);
+  explicit Lease(fs::path path, const Lineage& lineage = {});
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   ~Lease();  // marks the file as released
@@ -26,10 +37,12 @@ class Lease {
   bool is_ours() const;
 
  private:
+  std::string line(std::string_view state) const;
   void renew(std::string_view state) const;
 
   fs::path path_;
   std::string owner_;
+  std::string lineage_;
   std::jthread renewer_;
 };
 
@@ -37,13 +50,15 @@ class Lease {
 // folder, which its successor takes away: so a writer that was cut off fails even between a check and a rename.
 class Claim {
  public:
-  Claim(fs::path run_folder, const Patience& patience);
+  Claim(fs::path run_folder, const Patience& patience, const Lineage& lineage = {},
+        const std::string& name = claims_name);
   Claim(const Claim&) = delete;
   Claim& operator=(const Claim&) = delete;
   ~Claim();
 
   void check() const;  // throws Failure if another launch has taken over
   bool has_successor() const;
+  int64_t generation() const { return generation_; }
 
   // An unused name in this generation's folder, which goes with the claim.
   fs::path scratch(std::string_view name);

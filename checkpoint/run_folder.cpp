@@ -190,10 +190,11 @@ const Saved* best_of(const std::vector<Saved>& saved) {
 
 void check_run_folder(const fs::path& run_folder, bool fresh) { identify_run(run_folder, fresh); }
 
-RunFolder::RunFolder(fs::path path, bool fresh, Patience patience) : path_(std::move(path)), patience_(patience) {
+RunFolder::RunFolder(fs::path path, bool fresh, Patience patience, const Lineage& lineage)
+    : path_(std::move(path)), patience_(patience) {
   check_run_folder(path_, fresh);
   make_folders(path_);
-  claim_ = std::make_unique<Claim>(path_, patience_);
+  claim_ = std::make_unique<Claim>(path_, patience_, lineage);
   if (fresh) move_run_aside();
   run_id_ = identify_run(path_, false);
   if (access((path_ / "..").c_str(), R_OK) == 0) sync_path(path_ / "..");  // a cluster's may allow only passing through

@@ -51,6 +51,13 @@ struct Patience {
   double late_shard_seconds = 60;
 };
 
+// Launches with one name follow each other by design. A later one takes over at once, even if the earlier is still
+// alive on a host that was cut off.
+struct Lineage {
+  std::string name;  // one word; empty for a launch that follows none
+  int64_t order = 0;
+};
+
 class Claim;
 
 // The right to commit and delete in a run's folder. One rank of one launch holds it.
@@ -58,7 +65,7 @@ class RunFolder {
  public:
   // Creates the folder if need be, and claims it. Throws InputError if a live job holds it. With `fresh`, first moves
   // an earlier run aside, into previous-run-N. It calls check_run_folder before it changes anything.
-  RunFolder(fs::path path, bool fresh, Patience patience = {});
+  RunFolder(fs::path path, bool fresh, Patience patience = {}, const Lineage& lineage = {});
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
   ~RunFolder();

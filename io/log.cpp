@@ -1,6 +1,7 @@
 #include "io/log.h"
 
 #include <fcntl.h>
+#include <fmt/chrono.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/basic_file_sink.h>
 #include <sys/ioctl.h>
@@ -19,6 +20,7 @@ namespace {
 struct State {
   std::mutex mutex;
   std::optional<spdlog::logger> file;
+  std::function<void(Level, std::string_view)> listener;
   std::string status;
   bool silent = false;
 };
@@ -64,7 +66,13 @@ void print(State& shown, std::string_view lines, std::string_view status) {
   std::fwrite(text.data(), 1, text.size(), stderr);
 }
 
-// Messages quote users' files, whose control characters must not reach the terminal.
+std::string_view prefix_of(Level level) {
+  if (level == Level::error) return "error: ";
+  return level == Level::warning ? "warning: " : "";
+}
+
+}  // namespace
+
 std::string printable(std::string_view message) {
   std::string text;
   for (const char c : message) {
@@ -78,12 +86,12 @@ std::string printable(std::string_view message) {
   return text;
 }
 
-std::string_view prefix_of(Level level) {
-  if (level == Level::error) return "error: ";
-  return level == Level::warning ? "warning: " : "";
+std::string stamped(std::string_view message) {
+  const std::time_t now = std::time(nullptr);
+  std::tm local{};
+  localtime_r(&now, &local);
+  return fmt::format("{:%F %T} {}\n", local, printable(message));
 }
-
-}  // namespace
 
 void write(Level level, std::string_view message) {
   State& shown = state();
@@ -91,7 +99,7 @@ void write(Level level, std::string_view message) {
   if (shown.silent && level != Level::error) return;
   const std::string line = fmt::format("{}{}", prefix_of(level), printable(message));
   if (shown.file) shown.file->log(spdlog::level::info, spdlog::string_view_t(line));
-  print(shown, line + "\n", shown.status);
+  shown.listener ? shown.listener(level, message) : print(shown, line + "\n", shown.status);
 }
 
 void copy_to(const fs::path& path) {
@@ -104,6 +112,16 @@ void copy_to(const fs::path& path) {
   } catch (const spdlog::spdlog_ex& error) {
     throw InputError("{}. Choose a place that you can write to.", error.what());
   }
+}
+
+void divert(std::function<void(Level, std::string_view)> listener) {
+  const std::scoped_lock lock(state().mutex);
+  state().listener = std::move(listener);
+}
+
+void record(std::string_view line) {
+  const std::scoped_lock lock(state().mutex);
+  if (state().file) state().file->log(spdlog::level::info, spdlog::string_view_t(printable(line)));
 }
 
 void silence() {
@@ -119,13 +137,6 @@ void show_status(std::string_view line) {
   print(state(), "", printable(line).substr(0, *terminal_width() - 1));  // a wrapped line couldn't be erased
 }
 
-void record_progress(std::string_view line) {
-  if (!on_terminal()) {
-    write(Level::info, line);
-    return;
-  }
-  const std::scoped_lock lock(state().mutex);
-  if (state().file) state().file->log(spdlog::level::info, spdlog::string_view_t(line));
-}
+void record_progress(std::string_view line) { on_terminal() ? record(line) : write(Level::info, line); }
 
 }  // namespace ballast::log

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <functional>
 #include <string_view>
 #include <utility>
 
@@ -16,6 +17,18 @@ void write(Level level, std::string_view message);
 
 // From now on, also appends each message to `path`, with its time.
 void copy_to(const fs::path& path);
+
+// From now on, hands each message to `listener` in place of stderr.
+void divert(std::function<void(Level, std::string_view)> listener);
+
+// Writes a line to the file of `copy_to` alone.
+void record(std::string_view line);
+
+// Messages quote users' files, whose control characters must not reach a terminal.
+std::string printable(std::string_view message);
+
+// As a line of a log file.
+std::string stamped(std::string_view message);
 
 // Drops all but errors. The ranks other than the first call this, so that a message is shown once.
 void silence();

@@ -1,5 +1,6 @@
 #include "io/metrics.h"
 
+#include <algorithm>
 #include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -74,6 +75,23 @@ void MetricsFile::add_step(const StepMetrics& metrics) {
 
 void MetricsFile::add_evaluation(int64_t step, double loss) {
   add(Json{{"step", step}, {"eval_loss", loss}, {"eval_perplexity", std::exp(loss)}}.dump());
+}
+
+std::vector<StepMetrics> read_last_steps(const fs::path& run_folder) {
+  constexpr std::streamoff tail_bytes = 16384;
+  std::ifstream lines(run_folder / "metrics.jsonl", std::ios::ate);
+  lines.seekg(std::max<std::streamoff>(0, static_cast<std::streamoff>(lines.tellg()) - tail_bytes));
+  std::vector<StepMetrics> steps;
+  for (std::string line; std::getline(lines, line);) {
+    const Json record = Json::parse(line, nullptr, false);  // the first and the last may be cut
+    const auto is_number = [&](const char* key) { return record.contains(key) && record[key].is_number(); };
+    if (std::ranges::all_of(std::array{"step", "loss", "step_seconds", "world_size"}, is_number))
+      steps.push_back({.step = record["step"],
+                       .loss = record["loss"],
+                       .step_seconds = record["step_seconds"],
+                       .world_size = record["world_size"]});
+  }
+  return steps;
 }
 
 void write_summary(const fs::path& run_folder, const RunSummary& summary) {

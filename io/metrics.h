@@ -45,6 +45,9 @@ class MetricsFile {
   bool failing_ = false;
 };
 
+// The last lines of steps in a run's metrics.jsonl, with their step, loss, time and ranks. None if there is no file.
+std::vector<StepMetrics> read_last_steps(const fs::path& run_folder);
+
 struct RankSummary {
   int64_t planned_device_bytes;
   int64_t peak_device_bytes;

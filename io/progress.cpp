@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "io/activity.h"
 #include "io/log.h"
 
 namespace ballast {
@@ -31,6 +32,7 @@ Progress::Progress(std::string label, Unit unit, int64_t total, int64_t done)
 Progress::~Progress() { log::show_status(""); }
 
 void Progress::update(int64_t done, std::string_view detail) {
+  ++activity.work;
   if (since_logged_.seconds() >= 30) {
     report(done, detail);
   } else if (since_drawn_.seconds() >= 0.1) {

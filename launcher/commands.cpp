@@ -9,6 +9,9 @@
 #include "io/data/export.h"
 #include "io/log.h"
 #include "io/model/sources.h"
+#include "launcher/launch.h"
+#include "launcher/status.h"
+#include "launcher/submit/submit.h"
 #include "trainer/plan/advice.h"
 #include "trainer/plan/calibration.h"
 #include "trainer/plan/machine.h"
@@ -106,6 +109,27 @@ std::vector<Command> all_commands() {
                       {"export", value, "FILE", "write each training sample's input_ids and labels, as JSON Lines"}}),
        prepare},
       {train_syntax(), nullptr},
+      {config_syntax("launch", "start the ranks, and start them again when one fails or the hosts change",
+                     "ballast launch lora.yaml --hostfile hosts",
+                     {{"ranks,n", value, "RANKS", "in all; otherwise one for each GPU, slot or task"},
+                      {"hostfile", value, "FILE", "lines like `node1 slots=8`; it may be edited while the job runs"},
+                      {"ranks-per-node", value, "N[,N...]", "in an allocation; a number for each component"},
+                      {"follow-up", value, "SCRIPT", "a batch script to submit where Slurm won't requeue the job"},
+                      fresh_option}),
+       launch},
+      {config_syntax("submit", "plan, fetch and prepare, then hand the job to Slurm and print its id",
+                     "ballast submit lora.yaml --set slurm.time=12:00:00",
+                     {{"dry-run", flag, "", "print the batch script, and neither fetch, prepare nor submit"},
+                      {"prepare-in-job", flag, "", "leave tokenising the data to the job"},
+                      fresh_option}),
+       submit},
+      {{"status", "RUN", "say where the run in an output_dir stands", "ballast status outputs/run", {json}}, status},
+      {{"stop",
+        "RUN",
+        "save and stop the run in an output_dir, or take it out of the queue",
+        "ballast stop outputs/run",
+        {{"no-wait", flag, "", "return as soon as the run has been asked"}}},
+       stop},
       {{"consolidate",
         "PATH",
         "turn a checkpoint, or a run's newest, into a PEFT adapter or a Hugging Face model",

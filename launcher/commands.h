@@ -1,7 +1,7 @@
 #pragma once
 
 #include "io/error.h"
-#include "launcher/command_line.h"
+#include "launcher/common/command_line.h"
 
 namespace ballast {
 

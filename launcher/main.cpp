@@ -1,12 +1,11 @@
 // The `ballast` command. It links no LibTorch, MPI or CUDA, and hands `train` over to the rank program, which does.
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
 
 #include "io/log.h"
 #include "launcher/commands.h"
+#include "launcher/launch.h"
 
 namespace ballast {
 namespace {
@@ -18,13 +17,6 @@ std::string overview(const std::vector<Command>& commands) {
   return text +
          "\n`ballast COMMAND --help` says more.\n"
          "Exit status: 0 done; 1 failed; 2 bad input; 3 doesn't fit; 75 stopped after a checkpoint, run it again.\n";
-}
-
-[[noreturn]] void become_rank_program(char** arguments) {
-  const fs::path program =
-      fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "libexec/ballast/ballast-rank";
-  execv(program.c_str(), arguments);
-  throw Failure("Can't start {}: {}. Build or install Ballast again.", text_of(program), std::strerror(errno));
 }
 
 ExitStatus run(std::span<char*> words) {
@@ -43,8 +35,8 @@ ExitStatus run(std::span<char*> words) {
     fmt::print("{}", help_text(command->syntax));
     return ExitStatus::done;
   }
-  // The rank program reads its own options, so that a mistake in them is shown once and not by every rank.
-  if (command->run == nullptr) become_rank_program(words.data());
+  if (name == "train") return train(rest);
+  if (command->run == nullptr) become_rank_program(std::string(name), rest);
   return command->run(Arguments(command->syntax, rest));
 }
 

@@ -31,3 +31,29 @@ def disk(tmp_path):
     from launches import Disk
 
     return Disk(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory, llama):
+    """The curve that every supervised run must give."""
+    from jobs import Job
+    from supervised import STEPS
+
+    return Job(tmp_path_factory.mktemp("unbroken"), llama, max_steps=STEPS).train().curve
+
+
+@pytest.fixture
+def held(tmp_path, llama, unbroken):
+    from supervised import HeldJob
+
+    return HeldJob(tmp_path, llama, unbroken)
+
+
+@pytest.fixture
+def cluster():
+    from cluster import Cluster, what_is_missing
+
+    if missing := what_is_missing():
+        (pytest.fail if os.environ.get("CI") and os.geteuid() == 0 else pytest.skip)(missing)
+    with Cluster() as started:
+        yield started

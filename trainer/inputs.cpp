@@ -1,9 +1,10 @@
 #include "trainer/inputs.h"
 
+#include "checkpoint/start.h"
+#include "io/activity.h"
 #include "io/data/generation_config.h"
 #include "io/log.h"
 #include "trainer/plan/advice.h"
-#include "trainer/saving/run_identity.h"
 
 namespace ballast {
 namespace {
@@ -18,6 +19,13 @@ void require_same_on_all(const World& world, const Config& config, std::string_v
   });
 }
 
+void note_launch_settings(const LaunchConfig& launch) {
+  if (launch != LaunchConfig{.env = launch.env})
+    log::info(
+        "`slurm`, `elastic`, and all of `cluster` but `env`, are for `ballast submit` and `ballast launch`: they have "
+        "no effect here.");
+}
+
 checkpoint::Attachments attachments_of(const DataConfig& data, const fs::path& model_folder) {
   checkpoint::Attachments attachments{.model_folder = model_folder};
   if (!data.chat_template_jinja.empty()) attachments.model_files["chat_template.jinja"] = data.chat_template_jinja;
@@ -28,17 +36,20 @@ checkpoint::Attachments attachments_of(const DataConfig& data, const fs::path& m
 
 }  // namespace
 
-Inputs open_inputs(const World& world, const ConfigSource& source, bool fresh) {
+Inputs open_inputs(const World& world, const LaunchRequest& request) {
   Config config;
-  world.agree([&] { config = load_config(source, ConfigUse::train); });
+  world.agree([&] { config = load_config(request.source, ConfigUse::train); });
   require_same_on_all(world, config, "other settings", to_yaml(config));
+  if (!request.is_supervised) note_launch_settings(config.launch);
+  activity.phase = Phase::preparing;
   const Survey survey(world, config);
 
   ModelSources sources;
   int64_t resumed_batch = 0;
   world.on_first([&] {
+    const bool fresh = request.starts_afresh(RunState::read(config.output_dir));
     checkpoint::check_run_folder(config.output_dir, fresh);
-    resumed_batch = resumed_global_batch(config, fresh);
+    resumed_batch = checkpoint::resumed_global_batch(config, fresh);
     Config early = config;
     if (resumed_batch > 0) {
       early.loop.global_batch_size = resumed_batch;

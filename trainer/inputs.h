@@ -3,10 +3,24 @@
 #include "checkpoint/run_folder.h"
 #include "io/data/prepared.h"
 #include "io/model/sources.h"
+#include "io/run_state.h"
 #include "trainer/comm/survey.h"
 #include "trainer/shard/initial_weights.h"
 
 namespace ballast {
+
+// How the ranks were started.
+struct LaunchRequest {
+  // A requeued job runs its script again, and mustn't undo its own work.
+  bool starts_afresh(const RunState& state) const { return fresh && !(is_requeued() && state.fresh_job == slurm_job); }
+  bool is_requeued() const { return !slurm_job.empty() && lineage.order > 0; }
+
+  ConfigSource source;
+  bool fresh = false;
+  bool is_supervised = false;
+  std::string slurm_job;  // unless a supervisor deals with Slurm
+  checkpoint::Lineage lineage;
+};
 
 // All that a run reads, opened and checked on every rank. Nothing in output_dir has been touched yet.
 struct Inputs {
@@ -20,7 +34,7 @@ struct Inputs {
 };
 
 // Collective. The first rank downloads and tokenises while the others wait. A job that can't fit is refused before
-// either. Unless `fresh`, an unset global batch is that of the run being resumed.
-Inputs open_inputs(const World& world, const ConfigSource& source, bool fresh);
+// either. Unless it starts afresh, an unset global batch is that of the run being resumed.
+Inputs open_inputs(const World& world, const LaunchRequest& request);
 
 }  // namespace ballast

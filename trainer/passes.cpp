@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "io/activity.h"
 #include "trainer/model/block.h"
 #include "trainer/model/head.h"
 
@@ -31,7 +32,10 @@ Passes::Passes(RankState& rank, const RowSplit& split)
 
 void Passes::compute(const Wave& wave, const std::function<void(const MicroBatch&)>& work) {
   const Timestamp start = rank_.device.stamp(Stream::compute);
-  for (const MicroBatch& batch : wave) work(batch);
+  for (const MicroBatch& batch : wave) {
+    work(batch);
+    ++activity.work;
+  }
   busy_.emplace_back(start, rank_.device.stamp(Stream::compute));
 }
 

@@ -3,6 +3,9 @@
 #include <cmath>
 #include <cstring>
 
+#include "checkpoint/claim.h"
+#include "checkpoint/start.h"
+#include "io/activity.h"
 #include "io/log.h"
 #include "trainer/doctor/checks.h"
 #include "trainer/doctor/doctor.h"
@@ -18,9 +21,10 @@
 
 namespace ballast {
 
-TrainingRun::TrainingRun(const World& world, const ConfigSource& source, bool fresh)
+TrainingRun::TrainingRun(const World& world, LaunchRequest request)
     : world_(world),
-      inputs_(open_inputs(world, source, fresh)),
+      request_(std::move(request)),
+      inputs_(open_inputs(world, request_)),
       job_(inputs_.job),
       plan_(make_plan(job_)),
       batches_(inputs_.data.train.row_count(), job_.global_batch_size(), job_.config.data.shuffle, job_.config.seed),
@@ -32,11 +36,13 @@ TrainingRun::TrainingRun(const World& world, const ConfigSource& source, bool fr
   });
   world.on_first([&] {
     inputs_.attachments.config_yaml = to_yaml(resolved_config(job_, plan_));
-    claim_folder(fresh);
+    claim_folder();
     announce();
   });
   manifest_.run.id = world.broadcast(manifest_.run.id);
 
+  activity.total_steps = schedule_.total_steps();
+  activity.phase = Phase::checking;
   open_device();
   learner_.emplace(*rank_);
 }
@@ -55,12 +61,14 @@ void TrainingRun::open_device() {
     doctor::check_collectives(world_, *rank.trainable_ranks, *device_, rank.memory, probe);
 }
 
-void TrainingRun::claim_folder(bool fresh) {
+void TrainingRun::claim_folder() {
   const fs::path& path = job_.config.output_dir;
+  const RunState state = RunState::read(path);
+  const bool fresh = request_.starts_afresh(state);
   const auto adopt_saved_run = [&](bool from_scratch) {
-    const std::optional<Start> start = find_start(job_.config, from_scratch);
+    const std::optional<checkpoint::Start> start = checkpoint::find_start(job_.config, from_scratch);
     if (!start) return int64_t{0};
-    require_same_run(job_.config, *start, manifest_.run, schedule_.total_steps());
+    checkpoint::require_same_run(job_.config, *start, manifest_.run, schedule_.total_steps());
     manifest_.run.id = start->manifest.run.id;
     manifest_.resumed_from = start->manifest.resumed_from;
     if (job_.config.loop.resume_from.empty()) manifest_.resumed_from.step = -1;
@@ -71,7 +79,8 @@ void TrainingRun::claim_folder(bool fresh) {
   // what a killed one had half written is gone.
   const int64_t first_step = adopt_saved_run(fresh);
   if (fresh) check_disk(first_step, true);
-  folder_ = std::make_unique<checkpoint::RunFolder>(path, fresh);
+  if (!request_.is_supervised) checkpoint::require_vacancy(path, checkpoint::supervisor_claims_name);
+  folder_ = std::make_unique<checkpoint::RunFolder>(path, fresh, checkpoint::Patience(), request_.lineage);
   if (!fresh) check_disk(adopt_saved_run(false), false);
   log::copy_to(path / "train.log");
   if (manifest_.resumed_from.step >= 0 && chosen_start_.empty())
@@ -80,6 +89,21 @@ void TrainingRun::claim_folder(bool fresh) {
         "output_dir");
   remove_summary(path);
   write_atomically(path / "config.resolved.yaml", inputs_.attachments.config_yaml);
+  if (!request_.is_supervised) record_launch(state, fresh);
+}
+
+void TrainingRun::record_launch(RunState state, bool fresh) const {
+  if (fresh) state = {.fresh_job = request_.slurm_job};
+  if (request_.is_requeued() && state.slurm_job == request_.slurm_job)
+    state.add_restart("Slurm requeued the job", false);
+  const RunState now{.stage = Stage::running,
+                     .slurm_job = request_.slurm_job,
+                     .fresh_job = state.fresh_job,
+                     .total_steps = schedule_.total_steps(),
+                     .ranks = world_.size(),
+                     .restarts = state.restarts};
+  withdraw_stop_request(job_.config.output_dir);
+  now.write(job_.config.output_dir);
 }
 
 void TrainingRun::check_disk(int64_t step, bool fresh) {
@@ -101,6 +125,7 @@ void TrainingRun::announce() const {
 }
 
 void TrainingRun::start() {
+  activity.phase = Phase::loading;
   const WeightSource initial = [&](const Tensor& tensor, int64_t first, std::span<float> into) {
     inputs_.weights.read(job_, tensor, first, into);
   };
@@ -121,18 +146,21 @@ void TrainingRun::start() {
   world_.on_first([&] { metrics_.emplace(job_.config.output_dir, manifest_.position.step); });
   saver_.emplace(*rank_, learner_->optimizer(),
                  SaveTarget{folder_.get(), metrics_ ? &*metrics_ : nullptr, inputs_.attachments, recovery_saves_kept_});
+  activity.step = manifest_.position.step;
+  activity.phase = Phase::training;
 }
 
-ExitStatus TrainingRun::train(const std::atomic<bool>& stop_requested) {
+ExitStatus TrainingRun::train(const std::atomic<int>& stop_signal) {
   try {
     start();
-    const ExitStatus status = run_steps(stop_requested);
+    const ExitStatus status = run_steps(stop_signal);
+    activity.phase = status == ExitStatus::done ? Phase::finishing : Phase::saving;
     if (status == ExitStatus::done) world_.on_first([&] { write_final(); });
     summarize(status == ExitStatus::done ? "completed" : "stopped");
     if (status == ExitStatus::done) {
       log::info("Done: the {} is in {}", job_.config.lora ? "adapter" : "model",
                 text_of(job_.config.output_dir / "final"));
-    } else {
+    } else if (!request_.is_supervised) {
       log::info("Stopped on request after step {}. Run the same command to go on", manifest_.position.step);
     }
     return status;
@@ -143,7 +171,7 @@ ExitStatus TrainingRun::train(const std::atomic<bool>& stop_requested) {
   }
 }
 
-ExitStatus TrainingRun::run_steps(const std::atomic<bool>& stop_requested) {
+ExitStatus TrainingRun::run_steps(const std::atomic<int>& stop_signal) {
   using enum Saver::Due;
   const checkpoint::RunPosition& position = manifest_.position;
   const auto is_over = [&] { return position.step == schedule_.total_steps() || is_out_of_patience(); };
@@ -154,13 +182,20 @@ ExitStatus TrainingRun::run_steps(const std::atomic<bool>& stop_requested) {
     if (schedule_.evaluates(position.step)) evaluate();
 
     const bool is_requested = schedule_.saves(position.step) || is_over();
-    if (world_.largest(stop_requested ? 1 : 0) > 0 || is_over()) {
+    if (world_.largest(stop_signal != 0 || is_asked_to_stop() ? 1 : 0) > 0 || is_over()) {
       last_checkpoint_ = saver_->save_now(manifest_, is_requested ? requested : recovery);
       return is_over() ? ExitStatus::done : ExitStatus::stopped;
     }
     saver_->after_step(manifest_, is_requested);
   }
   return ExitStatus::done;
+}
+
+// A supervisor looks for itself.
+bool TrainingRun::is_asked_to_stop() {
+  if (!world_.is_first() || request_.is_supervised || since_looked_for_stop_.seconds() < 1) return false;
+  since_looked_for_stop_ = {};
+  return is_stop_requested(job_.config.output_dir);
 }
 
 void TrainingRun::take_step(Progress& progress) {
@@ -172,7 +207,7 @@ void TrainingRun::take_step(Progress& progress) {
   const double seconds = watch.seconds();
   const LossScale& scale = learner_->loss_scale();
   checkpoint::RunPosition& position = manifest_.position;
-  position.step = step;
+  activity.step = position.step = step;
   position.loss_scale = scale.value;
   position.steps_since_overflow = scale.steps_since_overflow;
   position.eval_loss.reset();
@@ -193,6 +228,7 @@ void TrainingRun::take_step(Progress& progress) {
 
 void TrainingRun::evaluate() {
   if (inputs_.data.validation.row_count() == 0) return;
+  const PhaseScope evaluating(Phase::evaluating);
   const double loss = learner_->evaluate(inputs_.data.validation);
   checkpoint::RunPosition& position = manifest_.position;
   log::info("Evaluation loss at step {}: {:.4f}", position.step, loss);

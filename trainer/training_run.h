@@ -17,21 +17,23 @@ namespace ballast {
 class TrainingRun {
  public:
   // Plans, checks that the run in output_dir may be resumed, claims the folder, and allocates.
-  TrainingRun(const World& world, const ConfigSource& source, bool fresh);
+  TrainingRun(const World& world, LaunchRequest request);
 
-  // Loads or resumes, and trains to the end, or until `stop_requested` holds on any rank.
-  ExitStatus train(const std::atomic<bool>& stop_requested);
+  // Loads or resumes, and trains to the end, or until `stop_signal` is set on any rank or `ballast stop` asks.
+  ExitStatus train(const std::atomic<int>& stop_signal);
 
   // For an error that isn't shared: records it, if this rank can, and asks nothing of the others.
   void record_failure(const std::string& error) const;
 
  private:
-  void claim_folder(bool fresh);
+  void claim_folder();
+  void record_launch(RunState state, bool fresh) const;
   void check_disk(int64_t step, bool fresh);
   void announce() const;
   void open_device();
   void start();
-  ExitStatus run_steps(const std::atomic<bool>& stop_requested);
+  ExitStatus run_steps(const std::atomic<int>& stop_signal);
+  bool is_asked_to_stop();
   void take_step(Progress& progress);
   void evaluate();
   bool is_out_of_patience() const;
@@ -40,17 +42,19 @@ class TrainingRun {
   void try_to_write(const RunSummary& summary) const;
 
   const World& world_;
+  LaunchRequest request_;
   Inputs inputs_;
   const Job& job_;
   Plan plan_;
   Batches batches_;
   Schedule schedule_;
   checkpoint::Manifest manifest_;
-  std::unique_ptr<checkpoint::RunFolder> folder_;  // these five on the first rank
+  std::unique_ptr<checkpoint::RunFolder> folder_;  // these six on the first rank
   int64_t recovery_saves_kept_ = 0;
   fs::path chosen_start_;
   fs::path last_checkpoint_;
   std::optional<MetricsFile> metrics_;
+  Stopwatch since_looked_for_stop_;
   std::unique_ptr<Device> device_;
   std::optional<RankState> rank_;
   std::optional<Learner> learner_;

@@ -49,12 +49,12 @@ Config load_config(const ConfigSource& source, ConfigUse use) {
   config::read_keys(read_layers(source, reading), config::key_table(draft), reading);
   Config settings = config::resolve(std::move(draft), use, reading);
   reading.problems.throw_if_any();
-  settings.file = fs::absolute(source.file);
+  settings.file = fs::absolute(source.copied_from.empty() ? source.file : source.copied_from);
   if (source.retune) retune(settings);
 
   std::string names;
   for (const std::string& name : reading.without_effect) names += (names.empty() ? "" : ", ") + name;
-  if (!names.empty()) log::info("These settings have no effect here: {}.", names);
+  if (!names.empty() && !source.is_quiet) log::info("These settings have no effect here: {}.", names);
   return settings;
 }
 

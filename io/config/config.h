@@ -136,6 +136,10 @@ struct NodeGroup {
   int64_t gpus = 1;
   std::string gpu;
   int64_t host_memory = 0;  // bytes
+  std::optional<int64_t> cpus;
+  std::string partition;
+  std::string constraint;
+  std::string gres;
 
   bool operator==(const NodeGroup&) const = default;
 };
@@ -147,6 +151,23 @@ struct HardwareConfig {
   std::vector<NodeGroup> nodes;                            // cluster.nodes
 
   bool operator==(const HardwareConfig&) const = default;
+};
+
+enum class Launcher { srun, mpirun };
+
+struct LaunchConfig {
+  std::vector<std::string> setup;
+  std::map<std::string, std::string> env;
+  Auto<Launcher> launcher;
+  std::vector<std::string> launcher_args;
+  std::vector<std::string> rank_wrapper;
+  std::map<std::string, std::string> slurm;  // sbatch's options; "true" and "false" are those without a value
+  int64_t min_nodes = 1;
+  int64_t max_restarts = 10;
+  Auto<double> stall_seconds;
+  double silence_seconds = 7;
+
+  bool operator==(const LaunchConfig&) const = default;
 };
 
 struct Config {
@@ -165,6 +186,7 @@ struct Config {
   LoopConfig loop;
   TuningConfig tuning;
   HardwareConfig hardware;
+  LaunchConfig launch;
 
   bool operator==(const Config&) const = default;
 };
@@ -176,6 +198,8 @@ struct ConfigSource {
   fs::path file;
   std::vector<std::string> overrides;  // each "dotted.key=YAML value"
   bool retune = false;
+  bool is_quiet = false;  // the notice has been, or will be, given by another process
+  fs::path copied_from;   // what messages call the config, if `file` is a frozen copy
 };
 
 // Reads BALLAST_DEFAULTS, then the file, then the overrides. Throws one InputError that lists all the problems.

@@ -84,10 +84,13 @@ Keys dataset_keys(DatasetConfig& set) {
 Keys node_group_keys(NodeGroup& group) {
   Keys keys;
   add(keys, "count", honoured, held_in(group.count, integer(1, 100'000)), "Nodes of this kind.");
-  add(keys, "gpus", honoured, held_in(group.gpus, integer(1, 1024)), "GPUs in each.");
-  add(keys, "gpu", honoured, held_in(group.gpu, text()), "Their model, such as `a100-80gb`. Required.");
+  add(keys, "gpus", honoured, held_in(group.gpus, integer(1, 1024)), "GPUs in each; on CPUs, ranks.");
+  add(keys, "gpu", honoured, held_in(group.gpu, text()), "Their model, such as `a100-80gb`; `device: cpu` needs none.");
   add(keys, "host_memory", honoured, held_in(group.host_memory, size()), "What the job gets of each. Required.");
-  add_other_keys(keys, Scope::node_group);
+  add(keys, "cpus", honoured, held_in(group.cpus, integer(1, 65536)), "Cores to ask for on each.");
+  add(keys, "partition", honoured, held_in(group.partition, text()), "For sbatch, as are the next two.");
+  add(keys, "constraint", honoured, held_in(group.constraint, text()), "The features that the nodes must have.");
+  add(keys, "gres", honoured, held_in(group.gres, text()), "In place of `gpu:N`, such as `gpu:a100:8`.");
   return keys;
 }
 
@@ -267,6 +270,7 @@ std::vector<Key> key_table(Draft& draft) {
   add_loop_keys(keys, draft);
   add_tuning_keys(keys, draft.config.tuning);
   add_hardware_keys(keys, draft.config.hardware);
+  add_launch_keys(keys, draft.config.launch);
   add_other_keys(keys, Scope::top);
   return keys;
 }

@@ -63,9 +63,12 @@ struct Key {
 // The keys refer to the draft.
 std::vector<Key> key_table(Draft& draft);
 
-// The table's rows that aren't honoured, for the top level, a data set and a node group.
-enum class Scope { top, dataset, node_group };
+// The table's rows that aren't honoured, for the top level and for a data set.
+enum class Scope { top, dataset };
 void add_other_keys(std::vector<Key>& keys, Scope scope);
+
+// It goes on with the section `cluster`.
+void add_launch_keys(std::vector<Key>& keys, LaunchConfig& launch);
 
 // The table as Markdown, for docs/config.md.
 std::string key_reference();

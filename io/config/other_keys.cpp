@@ -115,8 +115,6 @@ constexpr auto unsupported = std::to_array<Unsupported>({
      "scaling_softmax reinit_weights trainer_cls",
      "Remove it: Ballast does supervised fine-tuning of the model as it is."},
     {top, "loss_watchdog_threshold", "Remove it, or use `early_stopping_patience`.", "false 0"},
-    {top, "slurm elastic cluster.setup cluster.env cluster.launcher_args cluster.rank_wrapper",
-     "Remove it, and start `ballast train` with srun or mpirun from your own script."},
     {dataset, "data_files name revision", "Give each file on disk as the `path` of an item of `datasets`."},
     {dataset, "shards shards_idx weight", "Remove it, and select the records beforehand.", "1"},
     {dataset, "chat_template_jinja", "Set `chat_template_jinja` at the top level, for all the data sets."},
@@ -126,7 +124,6 @@ constexpr auto unsupported = std::to_array<Unsupported>({
      "Remove it, and convert the records to `messages` for `type: chat_template`."},
     {dataset, "message_field_training message_field_training_detail train_on_eot",
      "Use `roles_to_train` and `train_on_eos`, or records of `input_ids` and `labels`."},
-    {node_group, "partition constraint gres", "Remove it, and give it to sbatch or srun yourself."},
 });
 
 bool is_neutral(const Value& value, std::string_view neutral) {

@@ -231,7 +231,8 @@ void check_hardware(const Config& config, Reading& reading) {
   if (config.hardware.simulated_gpu.empty() && !reading.wrong.contains("simulated_gpu"))
     reading.refuse("simulated_gpu", "names no GPU. Use one like a100-80gb.");
   for (size_t index = 0; index < config.hardware.nodes.size(); ++index) {
-    require(reading, fmt::format("cluster.nodes.{}.gpu", index), "Name the model, such as `gpu: a100-80gb`.");
+    if (config.hardware.device != DeviceKind::cpu)
+      require(reading, fmt::format("cluster.nodes.{}.gpu", index), "Name the model, such as `gpu: a100-80gb`.");
     require(reading, fmt::format("cluster.nodes.{}.host_memory", index), "Add it, such as `host_memory: 256GiB`.");
   }
 }

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "io/error.h"
+#include "io/host.h"
 #include "io/progress.h"
 
 namespace ballast::hub {

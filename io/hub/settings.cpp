@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "io/error.h"
+#include "io/host.h"
 
 namespace ballast::hub {
 namespace {
@@ -44,11 +45,6 @@ std::optional<double> seconds_in(const char* name) {
 }
 
 }  // namespace
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
 
 Settings Settings::from_environment() {
   const std::string cache = first_of("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");

@@ -21,7 +21,4 @@ struct Settings {
 // Empty if there is none. It is kept out of Settings, so that only the code that sends it holds it.
 std::string read_token();
 
-// Empty if it is unset.
-std::string variable(const char* name);
-
 }  // namespace ballast::hub

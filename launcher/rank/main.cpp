@@ -1,35 +1,73 @@
 // The rank program, which `ballast train` and `ballast doctor` become.
-#include <csignal>
 #include <thread>
 
+#include "io/host.h"
 #include "io/log.h"
-#include "launcher/command_line.h"
+#include "launcher/common/command_line.h"
+#include "launcher/common/orders.h"
+#include "launcher/common/signals.h"
+#include "launcher/rank/heartbeat.h"
+#include "slurm/allocation.h"
 #include "trainer/doctor/doctor.h"
+#include "trainer/plan/machine.h"
 #include "trainer/training_run.h"
 
 namespace ballast {
 namespace {
 
-std::atomic<bool> stop_requested = false;
+std::atomic<int> stop_signal = 0;
+std::optional<orders::ForRank> supervision;
 
-// Each asks for a checkpoint and a stop. A second Ctrl-C ends the process at once.
-void stop_on_signals() {
-  struct sigaction action{};
-  action.sa_handler = [](int) { stop_requested = true; };
-  for (const int signal : {SIGINT, SIGTERM, SIGUSR1, SIGUSR2}) {
-    action.sa_flags = SA_RESTART | (signal == SIGINT ? static_cast<int>(SA_RESETHAND) : 0);
-    sigaction(signal, &action, nullptr);
-  }
+// Before training has begun there is nothing to save, and the user shouldn't wait for a model to load. Under a
+// supervisor, that is its decision. A second Ctrl-C ends the process at once.
+void note_signal(int number) {
+  const bool has_nothing_to_save = activity.phase < Phase::training && (number == SIGINT || number == SIGTERM);
+  if (has_nothing_to_save && !supervision) std::_Exit(static_cast<int>(ExitStatus::stopped));
+  if (number == SIGINT) std::signal(SIGINT, SIG_DFL);
+  int none = 0;
+  stop_signal.compare_exchange_strong(none, number);
+}
+
+ExitStatus conclude(ExitStatus status, const std::string& error, bool is_shared) {
+  if (!error.empty()) log::write(log::Level::error, error);
+  if (supervision) reports::send(0, reports::Result{status, error, is_shared, activity.step});
+  return status;
 }
 
 // For an error that the other ranks don't know of, and may be waiting in a collective behind.
 [[noreturn]] void end_all_ranks(const World& world, const TrainingRun* run, const std::exception& error) {
-  // If several ranks fail alike, the lowest ends the others before they repeat it.
-  std::this_thread::sleep_for(std::chrono::milliseconds(250) * std::min(world.rank(), 8));
-  log::write(log::Level::error,
-             world.is_first() ? error.what() : fmt::format("rank {}: {}", world.rank(), error.what()));
-  if (run != nullptr) run->record_failure(error.what());
+  if (supervision) {
+    conclude(exit_status_of(error), error.what(), false);
+    std::this_thread::sleep_for(std::chrono::seconds(1));  // an abort can overtake the report
+  } else {
+    // If several ranks fail alike, the lowest ends the others before they repeat it.
+    std::this_thread::sleep_for(std::chrono::milliseconds(250) * std::min(world.rank(), 8));
+    log::write(log::Level::error,
+               world.is_first() ? error.what() : fmt::format("rank {}: {}", world.rank(), error.what()));
+    if (run != nullptr) run->record_failure(error.what());
+  }
   World::abort(exit_status_of(error));
+}
+
+// srun without PMIx starts each task as a world of its own, and all would train alone in one folder.
+[[noreturn]] void refuse_separate_worlds(const slurm::Task& task) {
+  if (task.number > 0) {
+    std::this_thread::sleep_for(std::chrono::seconds(2));  // srun may kill the first task as soon as another fails
+    std::_Exit(static_cast<int>(ExitStatus::bad_input));
+  }
+  throw InputError(
+      "srun started {} tasks that can't find each other. Add --mpi=pmix to srun. If this Slurm lacks PMIx, use "
+      "`ballast launch` or mpirun in its place.",
+      task.count);
+}
+
+// From Slurm 22.05 to 23.02, srun doesn't inherit sbatch's --cpus-per-task.
+void warn_of_unused_cores() {
+  const long asked = std::strtol(variable("SLURM_CPUS_PER_TASK").c_str(), nullptr, 10);
+  const bool by_srun = !variable("SLURM_STEP_ID").empty() && variable("OMPI_COMM_WORLD_SIZE").empty();
+  if (by_srun && !supervision && std::ssize(allowed_cpus()) < asked)
+    log::warning("The job has {0} cores for each task, and this one may use {1}. Add --cpus-per-task={0} to srun.",
+                 asked, allowed_cpus().size());
 }
 
 Config doctor_config(const Arguments& arguments) {
@@ -42,10 +80,31 @@ Config doctor_config(const Arguments& arguments) {
   return config;
 }
 
+LaunchRequest launch_request(const Arguments& arguments) {
+  LaunchRequest request{arguments.config_source(), arguments.has("fresh"), supervision.has_value()};
+  if (supervision) {
+    request.source.is_quiet = true;
+    request.source.copied_from = supervision->config_name;
+    request.lineage = {"supervised", supervision->launch};
+  } else if (const std::optional<slurm::Allocation> allocation = slurm::Allocation::at_hand()) {
+    request.slurm_job = allocation->job;
+    request.lineage = {"job-" + allocation->job, allocation->requeues};
+  }
+  return request;
+}
+
 ExitStatus run_command(std::string_view command, const std::vector<std::string>& words) {
+  supervision = orders::received<orders::ForRank>();
+  if (supervision) start_heartbeat(stop_signal);
+  command == "train" ? on_stop_signals(note_signal) : mask_stop_signals(SIG_UNBLOCK);
+  const slurm::Task task = slurm::Task::at_hand();
+  if (task.count > 1 && variable("PMIX_RANK").empty() && variable("PMI_RANK").empty()) refuse_separate_worlds(task);
   const World world;
+  if (world.size() < task.count) refuse_separate_worlds(task);
+
   std::signal(SIGXFSZ, SIG_IGN);  // so that a write past `ulimit -f` fails with a message
   if (!world.is_first()) log::silence();
+  warn_of_unused_cores();
   std::optional<TrainingRun> run;
   try {
     if (command == "doctor") {
@@ -53,14 +112,13 @@ ExitStatus run_command(std::string_view command, const std::vector<std::string>&
       world.agree([&] { config = doctor_config({doctor_syntax(), words}); });
       return doctor::examine(world, config);
     }
-    std::optional<Arguments> arguments;
-    world.agree([&] { arguments.emplace(train_syntax(), words); });
-    run.emplace(world, arguments->config_source(), arguments->has("fresh"));
-    stop_on_signals();
-    return run->train(stop_requested);
+    std::optional<LaunchRequest> request;
+    world.agree([&] { request = launch_request({train_syntax(), words}); });
+    run.emplace(world, *request);
+    const ExitStatus status = run->train(stop_signal);
+    return world.is_first() ? conclude(status, "", true) : status;
   } catch (const SharedError& error) {
-    if (world.is_first()) log::write(log::Level::error, error.what());
-    return error.status();
+    return world.is_first() ? conclude(error.status(), error.what(), true) : error.status();
   } catch (const std::exception& error) {
     end_all_ranks(world, run ? &*run : nullptr, error);
   }
@@ -74,7 +132,6 @@ int main(int count, char** words) {
   try {
     return static_cast<int>(run_command(count > 1 ? words[1] : "", {words + std::min(count, 2), words + count}));
   } catch (const std::exception& error) {
-    log::write(log::Level::error, error.what());
-    return static_cast<int>(exit_status_of(error));
+    return static_cast<int>(conclude(exit_status_of(error), error.what(), false));
   }
 }

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "io/activity.h"
 #include "trainer/comm/collectives.h"
 
 namespace ballast {
@@ -46,6 +47,35 @@ class GpuCommunicator final : public Communicator {
   std::unique_ptr<Collectives> collectives_;
 };
 
+// Counts the calls, so that a supervisor can tell which rank the others are waiting for.
+class CountingCommunicator final : public Communicator {
+ public:
+  explicit CountingCommunicator(std::unique_ptr<Communicator> inner)
+      : Communicator(inner->group()), inner_(std::move(inner)) {}
+
+  void gather(Bytes whole, std::vector<int64_t> edges) override { counted().gather(whole, std::move(edges)); }
+  void reduce(std::span<float> whole, std::vector<int64_t> edges) override {
+    counted().reduce(whole, std::move(edges));
+  }
+  void all_reduce(std::span<float> whole) override { counted().all_reduce(whole); }
+
+ private:
+  Communicator& counted() {
+    ++activity.collectives;
+    return *inner_;
+  }
+
+  std::unique_ptr<Communicator> inner_;
+};
+
+std::unique_ptr<Communicator> communicator_for(const World& world, const Group& group, Device& device, Bytes staging) {
+  if (device.kind() == DeviceKind::cuda)
+    return std::make_unique<GpuCommunicator>(group, make_nccl(world, group, device));
+  std::unique_ptr<Communicator> mpi = make_mpi_communicator(group, device, staging);
+  if (device.kind() == DeviceKind::cpu) return mpi;
+  return std::make_unique<GpuCommunicator>(group, make_nccl_stand_in(std::move(mpi)));
+}
+
 }  // namespace
 
 std::unique_ptr<Communicator> World::communicator(int first_rank, Device& device, Bytes staging) const {
@@ -53,11 +83,7 @@ std::unique_ptr<Communicator> World::communicator(int first_rank, Device& device
   const std::vector<std::string> all = all_gather(own);
   const Group group{first_rank, static_cast<int>(std::count(all.begin(), all.begin() + rank_, own)),
                     static_cast<int>(std::ranges::count(all, own))};
-  if (device.kind() == DeviceKind::cuda)
-    return std::make_unique<GpuCommunicator>(group, make_nccl(*this, group, device));
-  std::unique_ptr<Communicator> mpi = make_mpi_communicator(group, device, staging);
-  if (device.kind() == DeviceKind::cpu) return mpi;
-  return std::make_unique<GpuCommunicator>(group, make_nccl_stand_in(std::move(mpi)));
+  return std::make_unique<CountingCommunicator>(communicator_for(*this, group, device, staging));
 }
 
 }  // namespace ballast

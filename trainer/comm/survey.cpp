@@ -74,7 +74,7 @@ int add_gpus(const World& world, const Config& config, std::vector<RankHost>& ho
     own.free_bytes = open_gpu(*chosen[place]) + cuda_context_bytes;
   });
   if (world.size() == 1 && visible.size() > 1)
-    log::info("Using 1 of {0} GPUs: `mpirun -n {0}` starts a rank for each", visible.size());
+    log::info("Using 1 of {0} GPUs: `ballast launch` starts a rank for each", visible.size());
 
   const std::vector<Json> all = gather(world, {own.id, own.name, own.capability, own.total_bytes, own.free_bytes});
   for (size_t rank = 0; rank < hosts.size(); ++rank) {

@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "io/activity.h"
+#include "io/host.h"
 #include "trainer/comm/mpi_wait.h"
 
 namespace ballast {
@@ -12,11 +14,6 @@ template <typename T>
 void reduce_over(MPI_Comm ranks, std::span<T> values, MPI_Datatype type, MPI_Op operation) {
   meet(ranks);
   MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), type, operation, ranks);
-}
-
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
 }
 
 // Open MPI spends a second probing for fabrics, which ranks on one host don't use. The user's own choice stands.
@@ -68,6 +65,7 @@ int World::first_rank_of_node() const {
 }
 
 std::vector<std::string> World::gather_texts(const std::string& own, bool to_all) const {
+  count_collective();
   if (size_ == 1) return {own};
   MPI_Comm ranks = MPI_Comm_f2c(handle_);
   meet(ranks);
@@ -97,15 +95,21 @@ std::string World::broadcast(std::string from_first) const {
 std::vector<std::string> World::all_gather(const std::string& own) const { return gather_texts(own, true); }
 std::vector<std::string> World::gather_to_first(const std::string& own) const { return gather_texts(own, false); }
 
+// Another thread's calls are in an order of their own.
+void World::count_collective() const { ++(is_duplicate_ ? activity.work : activity.collectives); }
+
 void World::sum(std::span<double> values) const {
+  count_collective();
   if (size_ > 1) reduce_over(MPI_Comm_f2c(handle_), values, MPI_DOUBLE, MPI_SUM);
 }
 
 void World::sum(std::span<float> values) const {
+  count_collective();
   if (size_ > 1) reduce_over(MPI_Comm_f2c(handle_), values, MPI_FLOAT, MPI_SUM);
 }
 
 double World::largest(double own) const {
+  count_collective();
   if (size_ > 1) reduce_over(MPI_Comm_f2c(handle_), std::span(&own, 1), MPI_DOUBLE, MPI_MAX);
   return own;
 }

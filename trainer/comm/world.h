@@ -54,6 +54,7 @@ class World {
 
  private:
   World(const World& original, int handle);
+  void count_collective() const;
   std::vector<std::string> gather_texts(const std::string& own, bool to_all) const;
 
   int handle_ = 0;  // the MPI communicator as a number, which keeps mpi.h out of this header

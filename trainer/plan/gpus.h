@@ -35,7 +35,8 @@ struct Gpu {
   std::string name;  // the driver's
   int capability = 0;
   int64_t total_bytes = 0;
-  int64_t free_bytes = 0;  // before a rank's own context
+  int64_t free_bytes = 0;   // before a rank's own context
+  std::string pci_address;  // as sysfs spells it; empty if it is unknown
 };
 
 // The known GPU of that name; or else one of its own name, with the rates of its generation.

@@ -8,8 +8,6 @@
 namespace ballast {
 namespace {
 
-constexpr int max_ranks = 65536;
-
 const Processor* cpu_core() { return interned({"cpu", 0, 0, 100e9, 100e9, 10e9, 10e9, 5e9}); }
 
 const Processor* find_gpu(const Config& config, std::string_view key, std::string name) {

@@ -9,6 +9,8 @@
 
 namespace ballast {
 
+constexpr int max_ranks = 65536;
+
 struct RankHardware {
   const Processor* processor = nullptr;
   int64_t device_capacity = 0;

@@ -17,6 +17,11 @@ NumberType choose_storage(const Config& config, const Hardware& hardware) {
 
 }  // namespace
 
+int64_t global_batch_of(const Config& config, int ranks) {
+  return config.loop.global_batch_size.value_or(config.tuning.micro_batch_size.value_or(1) *
+                                                config.loop.gradient_accumulation_steps * ranks);
+}
+
 Job::Job(Config job_config, Architecture architecture, Hardware job_hardware)
     : config(std::move(job_config)),
       model(std::move(architecture)),
@@ -28,9 +33,7 @@ Job::Job(Config job_config, Architecture architecture, Hardware job_hardware)
   const int ranks = hardware.rank_count();
   check_list_length(config, "batch_shares", config.tuning.batch_shares.size(), ranks, false);
   check_list_length(config, "state_shares", config.tuning.state_shares.size(), ranks, false);
-  if (!config.loop.global_batch_size)
-    config.loop.global_batch_size =
-        config.tuning.micro_batch_size.value_or(1) * config.loop.gradient_accumulation_steps * ranks;
+  config.loop.global_batch_size = global_batch_of(config, ranks);
 }
 
 NumberType Job::compute_type(int rank) const {

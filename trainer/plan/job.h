@@ -10,6 +10,9 @@
 
 namespace ballast {
 
+// The config's own; or else the default, on this many ranks.
+int64_t global_batch_of(const Config& config, int ranks);
+
 // What is to be trained, and on what: all that a plan starts from.
 struct Job {
   // Fixes the config's global_batch_size, if it is unset.

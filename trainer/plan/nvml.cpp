@@ -1,5 +1,6 @@
 // NVML comes with the driver. It is loaded at run time, so that `ballast` also starts where there is none.
 #include <dlfcn.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
@@ -38,12 +39,22 @@ class Nvml {
           call("nvmlDeviceGetMemoryInfo", device, memory.data()) &&
           call("nvmlDeviceGetCudaComputeCapability", device, &major, &minor))
         found.push_back({id.data(), name.data(), 10 * major + minor, static_cast<int64_t>(memory[0]),
-                         static_cast<int64_t>(memory[1])});
+                         static_cast<int64_t>(memory[1]), pci_address(device)});
     }
     return found;
   }
 
  private:
+  std::string pci_address(void* device) const {
+    struct {
+      std::array<char, 16> legacy_id;
+      unsigned domain, bus, slot;
+      std::array<char, 64> rest;
+    } info{};
+    if (!call("nvmlDeviceGetPciInfo_v3", device, &info)) return "";
+    return fmt::format("{:04x}:{:02x}:{:02x}.0", info.domain, info.bus, info.slot);
+  }
+
   template <typename... Arguments>
   bool call(const char* name, Arguments... arguments) const {
     void* function = library_ ? dlsym(library_.get(), name) : nullptr;

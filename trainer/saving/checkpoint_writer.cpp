@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "checkpoint/shard_writer.h"
+#include "io/activity.h"
 #include "io/log.h"
 #include "io/progress.h"
 
@@ -41,6 +42,7 @@ void CheckpointWriter::begin(const checkpoint::Manifest& manifest) {
 }
 
 void CheckpointWriter::wait_until_read() const {
+  const PhaseScope waiting(Phase::saving);
   if (read_.valid()) read_.wait();
 }
 
@@ -52,6 +54,7 @@ bool CheckpointWriter::is_writing() const {
 }
 
 CheckpointWriter::Outcome CheckpointWriter::collect() {
+  const PhaseScope waiting(Phase::saving);
   read_ = {};
   return std::exchange(save_, {}).get();
 }
@@ -77,6 +80,7 @@ std::string CheckpointWriter::write_shard(const fs::path& staging, const checkpo
   for (const HeldArray& held : arrays) {
     ranges.push_back({held.array, held.first, std::ssize(held.memory) / element_bytes(held.array.type),
                       [&](int64_t offset, int64_t size) {
+                        ++activity.work;
                         return rank_.memory.fetch(slice(held.memory, offset, size), rank_.buffers.save_staging);
                       }});
   }
@@ -111,7 +115,7 @@ CheckpointWriter::Outcome CheckpointWriter::save(const checkpoint::Manifest& man
     outcome.error = error.what();
     outcome.is_fatal = world_->largest(world_->is_first() && target_.folder->is_taken_over() ? 1 : 0) > 0;
   }
-  outcome.seconds = watch.seconds();
+  activity.save_seconds = outcome.seconds = watch.seconds();
   return outcome;
 }
 

@@ -2,6 +2,7 @@
 
 #include "checkpoint/claim.h"
 #include "checkpoint/reader.h"
+#include "io/activity.h"
 #include "io/log.h"
 #include "trainer/shard/load.h"
 
@@ -14,6 +15,7 @@ void load_array(checkpoint::Reader& reader, Memory& memory, const HeldArray& hel
     piece.resize(static_cast<size_t>(std::min(staging_bytes, std::ssize(held.memory) - done)));
     reader.read(held.array.tensor, held.array.field, held.first + done / element_bytes(held.array.type), piece);
     memory.write(piece, slice(held.memory, done, std::ssize(piece)));
+    ++activity.work;
   }
 }
 

@@ -3,25 +3,9 @@
 #include "checkpoint/manifest.h"
 #include "trainer/inputs.h"
 
-// What a run is, and which checkpoint a launch may go on from.
 namespace ballast {
 
-// With a new id.
+// What a run is, as its checkpoints record it. With a new id.
 checkpoint::RunInfo describe_run(const Inputs& inputs);
-
-struct Start {
-  fs::path checkpoint;
-  checkpoint::Manifest manifest;
-  bool is_chosen = false;  // by resume_from_checkpoint, rather than as output_dir's newest
-};
-
-// Empty for a run that starts at step 0. Changes nothing.
-std::optional<Start> find_start(const Config& config, bool fresh);
-
-// That of the run being resumed, if the config leaves it unset. Else 0.
-int64_t resumed_global_batch(const Config& config, bool fresh);
-
-// Refuses, with the differences, a launch that would change the run's result.
-void require_same_run(const Config& config, const Start& start, const checkpoint::RunInfo& now, int64_t total_steps);
 
 }  // namespace ballast

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "io/activity.h"
 #include "io/model/quantized.h"
 #include "io/progress.h"
 #include "trainer/kernels/vector_math.h"
@@ -38,6 +39,7 @@ class Loader {
         const auto values = slice<float>(values_, 0, std::min(piece_elements, own.count - done));
         source_(tensor, own.in_tensor + done, values);
         work(index, own.in_range + done, values);
+        ++activity.work;
       }
     }
   }

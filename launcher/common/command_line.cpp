@@ -1,4 +1,4 @@
-#include "launcher/command_line.h"
+#include "launcher/common/command_line.h"
 
 #include <boost/program_options/options_description.hpp>
 #include <boost/program_options/parsers.hpp>
@@ -42,9 +42,8 @@ Syntax config_syntax(std::string_view name, std::string_view summary, std::strin
 }
 
 Syntax train_syntax() {
-  return config_syntax("train", "train as one rank under mpirun or srun, or alone; resumes from the newest checkpoint",
-                       "mpirun -n 4 ballast train lora.yaml --set learning_rate=1e-4",
-                       {{"fresh", Option::Kind::flag, "", "move the run in output_dir aside, and start again"}});
+  return config_syntax("train", "train as one rank under mpirun or srun, or alone on all GPUs; resumes by itself",
+                       "mpirun -n 4 ballast train lora.yaml --set learning_rate=1e-4", {fresh_option});
 }
 
 Syntax doctor_syntax() {

@@ -19,6 +19,8 @@ struct Option {
   const char* help;
 };
 
+constexpr Option fresh_option{"fresh", Option::Kind::flag, "", "move the run in output_dir aside, and start again"};
+
 // A command takes one path, unless its operand has no name, and options.
 struct Syntax {
   std::string_view name;

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "checkpoint/manifest.h"
+#include "io/config/config.h"
+
+// Which checkpoint a launch may go on from.
+namespace ballast::checkpoint {
+
+struct Start {
+  fs::path checkpoint;
+  Manifest manifest;
+  bool is_chosen = false;  // by resume_from_checkpoint, rather than as output_dir's newest
+};
+
+// The newest whose files are all there.
+std::optional<Start> newest_in(const fs::path& run_folder);
+
+// Empty for a run that starts at step 0. Changes nothing.
+std::optional<Start> find_start(const Config& config, bool fresh);
+
+// That of the run being resumed, if the config leaves it unset. Else 0.
+int64_t resumed_global_batch(const Config& config, bool fresh);
+
+// Refuses, with the differences, a launch that would change the run's result.
+void require_same_run(const Config& config, const Start& start, const RunInfo& now, int64_t total_steps);
+
+}  // namespace ballast::checkpoint

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string_view>
+
+// What this rank is doing, for its heartbeat. Any thread may read or write it.
+namespace ballast {
+
+// In the order in which a launch first reaches them.
+enum class Phase { starting, preparing, checking, loading, training, evaluating, saving, finishing };
+
+inline std::string_view name_of(Phase phase) {
+  constexpr std::array names{"starting",   "preparing", "checking its device", "loading", "training",
+                             "evaluating", "saving",    "writing final/"};
+  return names.at(static_cast<size_t>(phase));
+}
+
+struct Activity {
+  std::atomic<Phase> phase = Phase::starting;
+  std::atomic<int64_t> step = 0;  // the last that is done
+  std::atomic<int64_t> total_steps = 0;
+  std::atomic<int64_t> collectives = 0;  // issued, in the order that all ranks share
+  std::atomic<int64_t> work = 0;         // grows whenever something else gets done
+  std::atomic<double> save_seconds = 0;  // of the last save
+};
+
+inline Activity activity;
+
+class PhaseScope {
+ public:
+  explicit PhaseScope(Phase phase) : before_(activity.phase.exchange(phase)) {}
+  PhaseScope(const PhaseScope&) = delete;
+  PhaseScope& operator=(const PhaseScope&) = delete;
+  ~PhaseScope() { activity.phase = before_; }
+
+ private:
+  Phase before_;
+};
+
+}  // namespace ballast

@@ -1,0 +1,80 @@
+#include "io/run_state.h"
+
+#include <fmt/chrono.h>
+
+#include <array>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "io/error.h"
+#include "io/log.h"
+
+namespace ballast {
+namespace {
+
+constexpr size_t most_restarts_kept = 1000;
+constexpr std::array<std::string_view, 9> stage_names{"unknown",  "queued",  "starting",  "running", "restarting",
+                                                      "stopping", "stopped", "completed", "failed"};
+
+fs::path state_file(const fs::path& run_folder) { return launch_folder(run_folder) / "state.json"; }
+fs::path stop_file(const fs::path& run_folder) { return launch_folder(run_folder) / "stop"; }
+
+}  // namespace
+
+std::string_view name_of(Stage stage) { return stage_names.at(static_cast<size_t>(stage)); }
+
+void to_json(nlohmann::json& json, Stage stage) { json = name_of(stage); }
+void from_json(const nlohmann::json& json, Stage& stage) {
+  const auto* found = std::ranges::find(stage_names, json.get<std::string>());
+  stage = found == stage_names.end() ? Stage::unknown : static_cast<Stage>(found - stage_names.begin());
+}
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Restart, time, step, cause, is_failure)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RunState, stage, slurm_job, fresh_job, step, total_steps, ranks, hosts,
+                                                restarts, failures, idle_jobs, sbatch_arguments, error)
+
+RunState RunState::read(const fs::path& run_folder) {
+  try {
+    return nlohmann::json::parse(read_text(state_file(run_folder), int64_t{16} << 20)).get<RunState>();
+  } catch (const std::exception&) {
+    return {};
+  }
+}
+
+void RunState::write(const fs::path& run_folder) const {
+  try {
+    make_folders(launch_folder(run_folder));
+    write_atomically(state_file(run_folder),
+                     nlohmann::json(*this).dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
+  } catch (const Error& problem) {
+    static bool has_warned = false;
+    if (!std::exchange(has_warned, true)) log::warning("{} `ballast status` may be out of date.", problem.what());
+  }
+}
+
+void RunState::add_restart(std::string cause, bool is_failure) {
+  if (restarts.size() >= most_restarts_kept) restarts.erase(restarts.begin());
+  const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
+  restarts.push_back({fmt::format("{:%FT%TZ}", now), step, std::move(cause), is_failure});
+  if (is_failure) ++failures;
+}
+
+void request_stop(const fs::path& run_folder) {
+  make_folders(launch_folder(run_folder));
+  File::create(stop_file(run_folder));
+}
+
+// By listing the folder, since NFS remembers for a minute that a name was missing.
+bool is_stop_requested(const fs::path& run_folder) {
+  std::error_code error;
+  for (fs::directory_iterator at(launch_folder(run_folder), error); at != fs::directory_iterator(); at.increment(error))
+    if (at->path() == stop_file(run_folder)) return true;
+  return false;
+}
+
+void withdraw_stop_request(const fs::path& run_folder) {
+  std::error_code absent;
+  fs::remove(stop_file(run_folder), absent);
+}
+
+}  // namespace ballast

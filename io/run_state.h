@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "io/files.h"
+
+// What a run's folder records of its launches, in launch/state.json, and the request to stop.
+namespace ballast {
+
+inline fs::path launch_folder(const fs::path& run_folder) { return run_folder / "launch"; }
+inline fs::path log_folder(const fs::path& run_folder) { return run_folder / "logs"; }
+
+enum class Stage { unknown, queued, starting, running, restarting, stopping, stopped, completed, failed };
+
+std::string_view name_of(Stage stage);
+inline bool is_over(Stage stage) { return stage >= Stage::stopped; }
+
+struct Restart {
+  std::string time;  // UTC
+  int64_t step = 0;
+  std::string cause;
+  bool is_failure = false;
+};
+
+// Written by whoever is in charge: `submit`, the supervisor, or the first rank of a plain `train`.
+struct RunState {
+  // A file that is missing or damaged reads as a run that never started: no work depends on it.
+  static RunState read(const fs::path& run_folder);
+  // Warns, once, if it can't.
+  void write(const fs::path& run_folder) const;
+
+  void add_restart(std::string cause, bool is_failure);
+
+  Stage stage = Stage::unknown;
+  std::string slurm_job;
+  std::string fresh_job;  // the Slurm job that has had its --fresh, and mustn't have it again when it is requeued
+  int64_t step = 0;
+  int64_t total_steps = 0;
+  int64_t ranks = 0;
+  std::vector<std::string> hosts;
+  std::vector<Restart> restarts;
+  int64_t failures = 0;                       // since the user last started the run
+  int64_t idle_jobs = 0;                      // in a row, that were requeued before they could train
+  std::vector<std::string> sbatch_arguments;  // what a follow-up job needs besides its script
+  std::string error;
+};
+
+void request_stop(const fs::path& run_folder);
+bool is_stop_requested(const fs::path& run_folder);
+void withdraw_stop_request(const fs::path& run_folder);
+
+}  // namespace ballast

@@ -1,0 +1,50 @@
+#include "launcher/common/orders.h"
+
+#include <boost/algorithm/hex.hpp>
+#include <nlohmann/json.hpp>
+
+#include "io/host.h"
+
+namespace ballast::orders {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ForRank, launch, config_name)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ForShepherd, command, environment, ranks_of_hosts, binds, on_gpus)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ForProbe, mark, leftovers)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ForWatchdog, run_folder, job, supervisor_host, follow_up_script)
+
+// MessagePack, since a path needn't be UTF-8.
+template <typename Orders>
+std::string pack(const Orders& orders) {
+  std::string digits;
+  boost::algorithm::hex(nlohmann::json::to_msgpack(orders), std::back_inserter(digits));
+  return digits;
+}
+
+template <typename Orders>
+std::optional<Orders> received() {
+  const std::string digits = variable(variable_name);
+  if (digits.empty()) return {};
+  try {
+    return nlohmann::json::from_msgpack(boost::algorithm::unhex(digits)).get<Orders>();
+  } catch (const std::exception&) {
+    throw InputError("{} isn't from this version of Ballast. Unset it, and install one version on all hosts.",
+                     variable_name);
+  }
+}
+
+template std::string pack(const ForRank&);
+template std::string pack(const ForShepherd&);
+template std::string pack(const ForProbe&);
+template std::string pack(const ForWatchdog&);
+template std::optional<ForRank> received();
+template std::optional<ForShepherd> received();
+template std::optional<ForProbe> received();
+template std::optional<ForWatchdog> received();
+
+fs::path program(std::string_view name) {
+  // Found once, as a new build replaces the file while a run goes on.
+  static const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path().parent_path();
+  return prefix / "libexec/ballast" / name;
+}
+
+}  // namespace ballast::orders

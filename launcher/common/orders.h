@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/files.h"
+#include "io/process.h"
+#include "launcher/common/reports.h"
+
+// What the supervisor tells the programs that it starts. Each kind travels in one variable, as hexadecimal digits:
+// mpirun rewrites quotes and colons in a command line, and a remote shell reads it again.
+namespace ballast::orders {
+
+inline constexpr const char* variable_name = "BALLAST_ORDERS";
+
+struct ForRank {
+  int64_t launch = 0;  // grows with each that the run's supervisors make
+  std::string config_name;
+};
+
+struct ForShepherd {
+  Words command;
+  Environment environment;     // added to its own
+  std::string ranks_of_hosts;  // as "2(x3),1"
+  bool binds = true;
+  bool on_gpus = false;
+};
+
+struct ForProbe {
+  std::string mark;  // a file in the run's folder
+  std::vector<reports::Identity> leftovers;
+};
+
+struct ForWatchdog {
+  std::string run_folder;
+  std::string job;
+  std::string supervisor_host;
+  std::string follow_up_script;
+};
+
+template <typename Orders>
+std::string pack(const Orders& orders);
+
+// Empty if this process has none.
+template <typename Orders>
+std::optional<Orders> received();
+
+// For `ballast`: one of the programs in libexec/ballast, beside its own bin folder.
+fs::path program(std::string_view name);
+
+}  // namespace ballast::orders

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "io/activity.h"
+#include "io/error.h"
+#include "io/log.h"
+
+// What ranks and their helpers tell the supervisor. Reports travel as tagged lines in srun's or mpirun's own output, so
+// no port is opened and no file system is involved.
+namespace ballast::reports {
+
+constexpr double beat_seconds = 0.5;
+
+// A process of some host: its id, and its start time, so that a later one with that id isn't taken for it.
+using Identity = std::pair<int, std::string>;
+
+// From a rank.
+struct Beat {
+  Phase phase = Phase::starting;
+  int64_t step = 0;
+  int64_t total_steps = 0;
+  int64_t collectives = 0;
+  int64_t work = 0;
+  double save_seconds = 0;
+  int signal = 0;  // the first that asked it to stop
+};
+
+struct Message {
+  log::Level level = log::Level::info;
+  std::string text;
+};
+
+// The first rank's word on how all have ended, after it has written summary.json; or any rank's on its own error.
+struct Result {
+  ExitStatus status = ExitStatus::done;
+  std::string error;
+  bool is_shared = false;
+  int64_t step = 0;
+};
+
+// From the shepherd that starts a rank, and from a probe.
+struct Hello {
+  std::vector<Identity> processes;
+  std::string cpus;
+};
+
+struct Alive {
+  bool is_rank_suspended = false;
+};
+
+struct Output {
+  std::string line;  // that the rank's libraries or its wrapper wrote
+};
+
+struct Exit {
+  int code = 0;
+  int signal = 0;
+  bool was_out_of_memory = false;
+};
+
+// From a probe.
+struct Findings {
+  bool sees_run_folder = false;
+  bool was_given_gpus = false;
+  int gpus = 0;
+};
+
+using Report = std::variant<Beat, Message, Result, Hello, Alive, Output, Exit, Findings>;
+
+// Whole lines, each short enough that no launcher splits it.
+std::string encode(int rank, const Report& report);
+// To stdout. Thread-safe.
+void send(int rank, const Report& report);
+
+struct Received {
+  int rank = -1;
+  Report report;
+};
+
+class Decoder {
+ public:
+  // What a line completes. Text that isn't a report is the Output of rank -1. A launcher's label may precede the tag.
+  std::vector<Received> add(std::string_view line);
+
+ private:
+  std::map<int, std::string> unfinished_;
+};
+
+}  // namespace ballast::reports

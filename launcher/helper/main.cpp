@@ -1,0 +1,53 @@
+// `ballast-helper`, which the supervisor starts on a job's hosts. Users don't run it.
+#include <pwd.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "launcher/helper/roles.h"
+#include "slurm/allocation.h"
+
+namespace ballast::helper {
+namespace {
+
+template <typename Orders>
+Orders own_orders() {
+  const std::optional<Orders> found = orders::received<Orders>();
+  if (!found) throw InputError("ballast-helper got no {}. Let srun or mpirun pass it on.", orders::variable_name);
+  return *found;
+}
+
+int run(const Words& words) {
+  const std::string role = words.size() > 1 ? words[1] : "";
+  if (role == "shepherd") return shepherd(own_orders<orders::ForShepherd>());
+  if (role == "probe") return probe(own_orders<orders::ForProbe>());
+  if (role == "watchdog") return watchdog(own_orders<orders::ForWatchdog>());
+  if (role == "node-shell" && words.size() > 3) node_shell(words[2], {words.begin() + 3, words.end()});
+  throw InputError("ballast-helper is started by `ballast launch`. See `ballast --help`.");
+}
+
+}  // namespace
+
+void node_shell(const std::string& host, const Words& command) {
+  const slurm::Allocation allocation = slurm::Allocation::at_hand().value_or(slurm::Allocation());
+  const auto node = std::ranges::find(allocation.nodes, host, &slurm::Node::name);
+  if (node == allocation.nodes.end()) throw Failure("{} isn't a node of this job.", host);
+  std::string line;
+  for (const std::string& word : command) line += word + " ";
+  const passwd* user = getpwuid(getuid());  // mpirun writes the line for the user's own shell
+  become({Words{"srun"} + allocation.one_task_on(*node) +
+              Words{"--mpi=none", user != nullptr ? user->pw_shell : "/bin/sh", "-c", line},
+          slurm::step_environment()});
+}
+
+}  // namespace ballast::helper
+
+int main(int count, char** words) {
+  using namespace ballast;
+  try {
+    return helper::run({words, words + count});
+  } catch (const std::exception& error) {
+    log::write(log::Level::error, error.what());
+    return static_cast<int>(exit_status_of(error));
+  }
+}

@@ -1,0 +1,48 @@
+#include <algorithm>
+#include <thread>
+
+#include "launcher/helper/roles.h"
+#include "trainer/plan/gpus.h"
+#include "trainer/plan/machine.h"
+
+namespace ballast::helper {
+namespace {
+
+template <typename Condition>
+bool comes_true(double seconds, const Condition& condition) {
+  for (const Stopwatch watch; !condition(); std::this_thread::sleep_for(std::chrono::milliseconds(20)))
+    if (watch.seconds() > seconds) return false;
+  return true;
+}
+
+bool is_alive(const reports::Identity& process) {
+  const auto& [id, start_time] = process;
+  return id > 1 && !start_time.empty() && start_time_of(id) == start_time;
+}
+
+// Listing the folder makes NFS forget that a name was missing.
+bool is_listed(const fs::path& file) {
+  std::error_code error;
+  for (fs::directory_iterator at(file.parent_path(), error); at != fs::directory_iterator(); at.increment(error))
+    if (at->path() == file) return true;
+  return false;
+}
+
+}  // namespace
+
+int probe(const orders::ForProbe& orders) {
+  reports::send(0, reports::Hello{});
+  for (const reports::Identity& process : orders.leftovers) {
+    if (!is_alive(process)) continue;
+    kill(-process.first, SIGKILL);  // a wrapper's children too
+    kill(process.first, SIGKILL);
+  }
+  // The next ranks plan for the memory that is free.
+  if (!comes_true(100, [&] { return std::ranges::none_of(orders.leftovers, is_alive); }))
+    throw Failure("a rank of an earlier launch can't be killed");
+  reports::send(0, reports::Findings{comes_true(5, [&] { return is_listed(orders.mark); }), was_given_gpus(),
+                                     static_cast<int>(local_gpus().size())});
+  return 0;
+}
+
+}  // namespace ballast::helper

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "launcher/common/orders.h"
+
+// What `ballast-helper` can be, on a job's hosts. Each returns its exit status.
+namespace ballast::helper {
+
+// Starts one rank, passes on its reports and output, and says how it ended. Being small and a process of its own, it
+// still speaks when the rank hangs, is suspended or is killed, so its silence means that the host is gone.
+int shepherd(const orders::ForShepherd& orders);
+
+// Ends what earlier launches left on this host, and says what the host offers.
+int probe(const orders::ForProbe& orders);
+
+// Requeues the job if the supervisor's node dies: under --no-kill, Slurm would leave it idle until its time limit.
+int watchdog(const orders::ForWatchdog& orders);
+
+// Stands in for ssh, so that mpirun can start its daemons on the nodes of any component that are left in a job.
+[[noreturn]] void node_shell(const std::string& host, const Words& command);
+
+}  // namespace ballast::helper

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "launcher/submit/sizing.h"
+#include "slurm/batch_script.h"
+
+// From a config to what sbatch is asked for.
+namespace ballast {
+
+// The config's node groups; or, if it has none, nodes like this machine, as many as its `slurm` options say. Memory
+// that those options give is a cap.
+std::vector<NodeGroup> node_groups_of(const Config& config);
+
+// sbatch's options for each group. Ballast's own give way to the user's `slurm`, and those to the group's.
+std::vector<slurm::Options> sbatch_options(const Config& config, const std::vector<NodeGroup>& groups,
+                                           const Sizing& sizing, double seconds_to_stop);
+
+}  // namespace ballast

@@ -1,0 +1,209 @@
+#include "launcher/supervisor/host_pool.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <thread>
+#include <utility>
+
+#include "slurm/control.h"
+
+namespace ballast {
+namespace {
+
+constexpr double longest_wait_for_greeting = 60;
+constexpr double longest_wait_for_findings = 120;
+constexpr size_t longest_trouble = 600;
+
+std::string summary_of(const std::vector<Host>& hosts) {
+  std::string text;
+  for (const Host& host : hosts) text += fmt::format("{}:{} ", host.name, host.tasks);
+  return text;
+}
+
+}  // namespace
+
+HostPool::HostPool(HostSource source, const Starter& starter, fs::path mark)
+    : source_(std::move(source)),
+      starter_(starter),
+      mark_(std::move(mark)),
+      hostfile_state_(summary_of(source_.hosts)) {
+  for (const Host& host : source_.hosts) members_.push_back({host});
+}
+
+void HostPool::ask(Member& member) {
+  dismiss_probe(member);
+  if (member.is_up()) member.trouble.clear();
+  member.findings.reset();
+  member.has_greeted = false;
+  member.decoder = {};
+  member.since_asked = {};
+  member.probe = starter_.start_probe(member.host, {mark_, member.leftovers});
+}
+
+void HostPool::dismiss_probe(Member& member) {
+  if (!member.probe) return;
+  if (!member.findings) member.probe->process().terminate();
+  dismissed_.push_back(std::move(member.probe));
+}
+
+void HostPool::listen(Member& member, double patience) {
+  if (!member.probe) return;
+  const bool has_ended = member.probe->process().ending().has_value();
+  for (const std::string& line : member.probe->process().read_lines()) {
+    for (const auto& [rank, report] : member.decoder.add(line)) {
+      if (const auto* findings = std::get_if<reports::Findings>(&report)) member.findings = *findings;
+      if (std::holds_alternative<reports::Hello>(report)) {
+        member.has_greeted = true;
+        member.greeting_seconds = member.since_asked.seconds();
+      }
+      const auto* output = std::get_if<reports::Output>(&report);
+      if (output != nullptr && member.trouble.size() < longest_trouble && !output->line.starts_with("-----"))
+        member.trouble += " " + output->line;
+    }
+  }
+  const bool is_late = member.since_asked.seconds() > (member.has_greeted ? longest_wait_for_findings : patience);
+  if (!member.findings && !has_ended && !is_late) return;
+  if (member.findings) member.leftovers.clear();
+  dismiss_probe(member);
+  member.since_asked = {};
+  member.is_new = false;
+}
+
+void HostPool::ask_all(size_t enough, const std::function<bool()>& may_wait) {
+  std::vector<Member*> were_up;
+  for (Member& member : members_) {
+    if (member.is_up()) were_up.push_back(&member);
+    ask(member);
+  }
+  // A first login may be slow.
+  const double least_patience = first_request_.empty() ? 15 : 3;
+  const auto is_asking = [](const Member& member) { return member.probe != nullptr; };
+  while (std::ranges::any_of(members_, is_asking) && may_wait()) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    double slowest = 0;
+    for (const Member& member : members_) slowest = std::max(slowest, member.greeting_seconds);
+    const bool has_enough = static_cast<size_t>(std::ranges::count_if(members_, &Member::is_up)) >= enough;
+    for (Member& member : members_)
+      listen(member, has_enough ? std::max(least_patience, 3 * slowest) : longest_wait_for_greeting);
+  }
+  for (Member* member : were_up) member->losses += member->is_up() ? 0 : 1;
+  if (first_request_.empty()) settle_request();
+}
+
+void HostPool::settle_request() {
+  const auto answering = std::ranges::find_if(members_, &Member::is_up);
+  if (answering == members_.end()) return;
+  const auto has_gpus = [](const Member& member) { return member.findings && member.findings->was_given_gpus; };
+  if (!source_.device) source_.device = std::ranges::any_of(members_, has_gpus) ? DeviceKind::cuda : DeviceKind::cpu;
+  std::vector<Host> hosts;
+  for (const Member& member : members_) {
+    hosts.push_back(member.host);
+    hosts.back().tasks = slots_of(member.host, member.findings.value_or(*answering->findings));
+  }
+  oversubscription_ = 1 + (source_.ranks.value_or(1) - 1) / rank_count(hosts);
+  for (Host& host : hosts) host.tasks *= oversubscription_;
+  first_request_ = place(hosts, source_.ranks);
+}
+
+int HostPool::slots_of(const Host& host, const reports::Findings& findings) const {
+  const int gpus = device() == DeviceKind::cuda ? findings.gpus : 0;
+  const bool counts_gpus = gpus > 0 && (source_.prefers_gpus || host.tasks == 0);
+  return oversubscription_ * (counts_gpus ? gpus : std::max(host.tasks, 1));
+}
+
+void HostPool::follow_hostfile() {
+  if (source_.hostfile.empty() || since_read_.seconds() < 1) return;
+  since_read_ = {};
+  std::vector<Host> hosts;
+  std::string state;
+  try {
+    hosts = read_hostfile(source_.hostfile);
+    state = summary_of(hosts);
+  } catch (const InputError& error) {
+    state = error.what();
+  }
+  if (state == std::exchange(hostfile_state_, state)) return;
+  if (hosts.empty()) {
+    log::warning("{} The hosts stay as they were.", state);
+    return;
+  }
+  std::vector<Member> members;
+  for (const Host& host : hosts) {
+    const auto known = std::ranges::find(members_, host.name, [](const Member& member) { return member.host.name; });
+    Member& member = members.emplace_back(known != members_.end() ? std::move(*known) : Member{.is_new = true});
+    member.host = host;
+    member.is_shunned = false;
+    if (!member.is_up()) ask(member);
+  }
+  for (Member& removed : members_) dismiss_probe(removed);
+  members_ = std::move(members);
+}
+
+void HostPool::tend() {
+  std::erase_if(dismissed_, [](const auto& step) { return step->process().ending().has_value(); });
+  follow_hostfile();
+  for (Member& member : members_) {
+    listen(member, longest_wait_for_greeting / 4);
+    // A host that comes and goes costs two restarts each time.
+    const double pause = std::min(600.0, (source_.slurm_job.empty() ? 1 : 15) * std::exp2(member.losses));
+    if (member.is_up() || member.is_shunned || member.probe || member.since_asked.seconds() < pause) continue;
+    // Slurm never gives back a node that it has taken out of a job.
+    const std::optional<slurm::JobStatus> job = slurm::query_job(source_.slurm_job);
+    member.is_shunned = job && std::ranges::count(job->nodes, member.host.name) == 0;
+    if (!member.is_shunned) ask(member);
+  }
+}
+
+void HostPool::note_processes(const std::string& host, const std::vector<reports::Identity>& processes) {
+  for (Member& member : members_)
+    if (member.host.name == host) member.leftovers.insert(member.leftovers.end(), processes.begin(), processes.end());
+}
+
+void HostPool::forget_processes() {
+  for (Member& member : members_)
+    if (member.is_up()) member.leftovers.clear();
+}
+
+void HostPool::shun(const std::string& host) {
+  for (Member& member : members_)
+    if (member.host.name == host) member.is_shunned = true;
+}
+
+Placement HostPool::placement() const {
+  std::vector<Host> hosts;
+  for (const Member& member : members_) {
+    if (!member.is_up()) continue;
+    hosts.push_back(member.host);
+    hosts.back().tasks = slots_of(member.host, *member.findings);
+  }
+  return place(std::move(hosts), source_.ranks);
+}
+
+bool HostPool::is_up(const std::string& host) const {
+  return std::ranges::any_of(members_,
+                             [&](const Member& member) { return member.host.name == host && member.is_up(); });
+}
+
+bool HostPool::is_asking_new_host() const { return std::ranges::any_of(members_, &Member::is_new); }
+
+std::string HostPool::absences() const {
+  std::string text;
+  for (const Member& member : members_) {
+    if (member.is_up()) continue;
+    std::string reason = member.findings ? "can't see output_dir" : "doesn't answer";
+    if (member.is_shunned) reason = "is left out";
+    text += fmt::format("\n  {} {}{}{}", member.host.name, reason, member.trouble.empty() ? "" : ":", member.trouble);
+  }
+  return text;
+}
+
+std::vector<std::string> HostPool::blind_hosts() const {
+  std::vector<std::string> names;
+  for (const Member& member : members_)
+    if (member.findings && !member.findings->sees_run_folder) names.push_back(member.host.name);
+  return names;
+}
+
+}  // namespace ballast

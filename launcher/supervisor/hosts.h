@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/config/config.h"
+#include "slurm/allocation.h"
+
+namespace ballast {
+
+// A node whose `tasks` are the ranks that it has room for, or 0 while that isn't known.
+using Host = slurm::Node;
+
+// The hosts of one launch, in the order of their ranks. Each has as many as its `tasks`.
+using Placement = std::vector<Host>;
+
+int rank_count(const Placement& placement);
+std::vector<std::string> hosts_of_ranks(const Placement& placement);
+std::string describe(const Placement& placement);  // "4 ranks on n1, n2"
+
+// Lines of `NAME` or `NAME slots=N`, as mpirun and DeepSpeed read them. A name that stands twice adds up.
+std::vector<Host> read_hostfile(const fs::path& path);
+
+// Fills the hosts; or deals out `ranks`, one to each in turn, as far as they have room.
+Placement place(std::vector<Host> hosts, std::optional<int> ranks);
+
+// `--set` values that fit the config's lists, which have an entry for each rank of `first`, to the ranks of `now`.
+std::vector<std::string> lists_for(const Config& config, const Placement& first, const Placement& now);
+
+}  // namespace ballast

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <deque>
+
+#include "io/config/config.h"
+#include "launcher/common/reports.h"
+
+namespace ballast {
+
+// How a launch ended.
+struct Verdict {
+  enum class Kind {
+    finished,    // all ranks agree: done, stopped, or an error that they share
+    rank_error,  // one rank's own
+    crash,       // of a rank, or of srun or mpirun
+    out_of_memory,
+    stall,
+    interference,  // a rank was killed or suspended, or its host fell silent: none of its own doing
+    cut_short,     // by the supervisor, with nothing to save or no time to
+  };
+
+  bool is_failure() const { return status != ExitStatus::done && status != ExitStatus::stopped; }
+
+  Kind kind;
+  ExitStatus status = ExitStatus::failed;
+  std::string cause;
+  std::string host;        // that is to blame, if one is
+  std::string last_words;  // the output that may explain it, on lines of their own
+};
+
+// Judges one launch from its reports. Time passes only by `pass`, so that the supervisor's own delays, on a slow file
+// system or in a suspended job, aren't held against a rank.
+class Monitor {
+ public:
+  Monitor(const std::vector<std::string>& hosts_of_ranks, const LaunchConfig& config);
+
+  void hear(const reports::Received& received);
+  void hear_of_end(std::string how);  // of srun or mpirun, after all its output
+  void pass(double seconds);
+
+  std::optional<Verdict> verdict() const;
+
+  Phase furthest_phase() const { return furthest_phase_; }
+  bool has_trained() const { return furthest_phase_ >= Phase::training; }
+  int64_t step() const { return step_; }
+  int64_t total_steps() const { return total_steps_; }
+  int signal() const { return signal_; }  // that asked a rank to stop
+  bool have_all_exited() const;
+  // How long a stop may take: the longest wait for a step so far, the save that may be under way, and one more.
+  double seconds_to_stop() const { return 1.5 * (slowest_step_ + 2 * slowest_save_); }
+
+ private:
+  struct Rank {
+    std::string host;
+    std::optional<double> heard_at;  // from its shepherd
+    double beat_at = 0;
+    std::optional<double> suspended_at;
+    reports::Beat beat;
+    std::optional<reports::Result> result;
+    std::optional<reports::Exit> exit;
+    double ended_at = 0;
+    std::deque<std::string> output;
+  };
+
+  void hear_beat(Rank& rank, const reports::Beat& beat);
+  std::string name_of(const Rank& rank) const;
+  Verdict blame(const Rank& rank, Verdict::Kind kind, std::string_view what) const;
+  std::optional<Verdict> find_silence() const;
+  Verdict explain_end() const;
+  double stall_limit(Phase phase) const;
+  std::optional<Verdict> find_stall() const;
+
+  std::vector<Rank> ranks_;
+  Auto<double> stall_seconds_;
+  double silence_seconds_;
+  double now_ = 0;
+  double progress_at_ = 0;
+  double step_at_ = 0;
+  double slowest_step_ = 0;
+  double slowest_save_ = 0;
+  std::optional<double> first_end_at_;
+  std::optional<double> trouble_at_;
+  std::string launcher_end_;
+  std::deque<std::string> launcher_output_;
+  Phase furthest_phase_ = Phase::starting;
+  int64_t step_ = 0;
+  int64_t total_steps_ = 0;
+  int signal_ = 0;
+};
+
+}  // namespace ballast

@@ -1,0 +1,178 @@
+#include "launcher/supervisor/starter.h"
+
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "io/host.h"
+
+namespace ballast {
+namespace {
+
+Words helper(const std::string& role) { return {orders::program("ballast-helper"), role}; }
+
+Environment with_orders(Environment environment, const std::string& packed) {
+  environment[orders::variable_name] = packed;
+  environment.erase("BALLAST_DEFAULTS");  // they are in the frozen config
+  return environment;
+}
+
+// One from another MPI would start the ranks apart.
+std::string mpirun_program() { return access(BALLAST_MPIRUN, X_OK) == 0 ? BALLAST_MPIRUN : "mpirun"; }
+
+// By name, so that no value shows in a list of processes.
+Words forwarding(const Environment& environment) {
+  constexpr std::array starts{"NCCL_",          "UCX_",           "FI_", "HF_", "OMP_", "MKL_", "BALLAST_",
+                              "XDG_CACHE_HOME", "LD_LIBRARY_PATH"};
+  Words words;
+  for (const auto& entry : environment)
+    if (std::ranges::any_of(starts, [&](const char* start) { return entry.first.starts_with(start); }))
+      words = words + Words{"-x", entry.first};
+  return words;
+}
+
+// With the names of both Open MPI 5 and 4.
+void start_daemons_with_srun(Environment& environment) {
+  const std::string agent = "ballast-helper node-shell";  // by PATH, as mpirun splits this at spaces
+  environment["PATH"] = fmt::format("{}:{}", text_of(orders::program("").parent_path()), environment["PATH"]);
+  environment["PRTE_MCA_plm_ssh_agent"] = environment["OMPI_MCA_plm_rsh_agent"] = agent;
+  for (const char* setting : {"PRTE_MCA_plm_ssh_no_tree_spawn", "OMPI_MCA_plm_rsh_no_tree_spawn",
+                              "PRTE_MCA_prte_leave_session_attached", "OMPI_MCA_orte_leave_session_attached",
+                              "PRTE_MCA_prte_keep_fqdn_hostnames", "OMPI_MCA_orte_keep_fqdn_hostnames"})
+    environment[setting] = "1";
+  // A daemon that stays attached keeps its place among the agents that may run at once.
+  environment["PRTE_MCA_plm_ssh_num_concurrent"] = environment["OMPI_MCA_plm_rsh_num_concurrent"] = "100000";
+}
+
+Words srun_layout(std::span<const Host> hosts) {
+  const Placement placement(hosts.begin(), hosts.end());
+  int cpus = std::numeric_limits<int>::max();
+  for (const Host& host : hosts) cpus = std::min(cpus, host.cpus / host.tasks);
+  Words words{fmt::format("--ntasks={}", rank_count(placement)), fmt::format("--cpus-per-task={}", std::max(cpus, 1))};
+  if (cpus == 0) words.emplace_back("--overcommit");
+  const int each = hosts.front().tasks;
+  if (std::ranges::any_of(hosts, [&](const Host& host) { return host.tasks != each; }))
+    return words +
+           Words{"--distribution=arbitrary", fmt::format("--nodelist={}", fmt::join(hosts_of_ranks(placement), ","))};
+  std::vector<std::string> names;
+  for (const Host& host : hosts) names.push_back(host.name);
+  return words + Words{fmt::format("--nodes={}", hosts.size()), fmt::format("--ntasks-per-node={}", each),
+                       "--distribution=block", fmt::format("--nodelist={}", fmt::join(names, ","))};
+}
+
+}  // namespace
+
+Step::Step(Invocation invocation, const std::string& hostfile_text) {
+  if (!hostfile_text.empty()) {
+    // Not in the run's folder, as mpirun splits the path at commas.
+    std::error_code error;
+    const fs::path folder = fs::temp_directory_path(error);
+    hostfile_ = temporary_sibling((error ? "/tmp" : folder) / "ballast-hosts");
+    File::create(hostfile_).write(hostfile_text);
+    invocation.words.insert(invocation.words.begin() + 1, {"--hostfile", hostfile_});
+  }
+  log::record(fmt::format("$ {}", fmt::join(invocation.words, " ")));
+  process_.emplace(invocation);
+}
+
+Step::~Step() {
+  process_.reset();
+  std::error_code ignored;
+  fs::remove(hostfile_, ignored);
+}
+
+Starter::Starter(LaunchConfig config, std::optional<slurm::Allocation> allocation)
+    : config_(std::move(config)), allocation_(std::move(allocation)) {
+  if (!allocation_) {
+    if (config_.launcher == Launcher::srun)
+      log::info("cluster.launcher has no effect here: these hosts aren't the nodes of an allocation.");
+    return;
+  }
+  if (has_option({"--mpi"}) && !config_.launcher) config_.launcher = Launcher::srun;
+  launcher_ = config_.launcher ? *config_.launcher : Launcher::srun;
+  if (config_.launcher || has_pmix()) return;
+  log::info("This Slurm's PMIx doesn't work, so mpirun starts the ranks");
+  launcher_ = Launcher::mpirun;
+}
+
+// `srun --mpi=list` also names a plugin whose library is missing.
+bool Starter::has_pmix() const {
+  const std::vector<Host>& nodes = allocation_->nodes;
+  const auto own = std::ranges::find(nodes, variable("SLURMD_NODENAME"), &Host::name);
+  const Finished finished =
+      run_to_end({Words{"srun", "--mpi=pmix"} + allocation_->one_task_on(own != nodes.end() ? *own : nodes.front()) +
+                      Words{"printenv", "PMIX_RANK"},
+                  slurm::step_environment()},
+                 120);
+  if (!finished.is_success) log::record(finished.text());
+  return finished.is_success;
+}
+
+bool Starter::has_option(std::initializer_list<std::string_view> starts) const {
+  return std::ranges::any_of(config_.launcher_args, [&](const std::string& word) {
+    return std::ranges::any_of(starts, [&](std::string_view start) { return word.starts_with(start); });
+  });
+}
+
+bool Starter::leaves_binding() const { return has_option({"--cpu-bind", "--cpu_bind", "--bind-to", "-bind-to"}); }
+
+bool Starter::fall_back_to_mpirun() {
+  if (launcher_ == Launcher::mpirun || config_.launcher || !config_.launcher_args.empty()) return false;
+  launcher_ = Launcher::mpirun;
+  return true;
+}
+
+std::unique_ptr<Step> Starter::srun_one(const Host& host, const Words& options, const std::string& role,
+                                        const std::string& packed) const {
+  return std::make_unique<Step>(Invocation{Words{"srun", "--mpi=none", "--job-name=ballast-" + role} +
+                                               allocation_->one_task_on(host) + options + helper(role),
+                                           with_orders(slurm::step_environment(), packed)});
+}
+
+std::unique_ptr<Step> Starter::srun(const Placement& placement, const std::string& packed) const {
+  Words words{"srun"};
+  for (auto first = placement.begin(); first != placement.end();) {
+    const auto end = std::find_if(first, placement.end(), [&](const Host& host) { return host.group != first->group; });
+    if (first != placement.begin()) words.emplace_back(":");
+    words = words + Words{"--mpi=pmix", "--job-name=ballast-ranks"} + allocation_->step_options(first->group) +
+            srun_layout({first, end}) + config_.launcher_args + helper("shepherd");
+    first = end;
+  }
+  return std::make_unique<Step>(Invocation{words, with_orders(slurm::step_environment(), packed)});
+}
+
+std::unique_ptr<Step> Starter::mpirun(const Placement& placement, const std::string& role,
+                                      const std::string& packed) const {
+  Environment environment = with_orders(own_environment(), packed);
+  // Left to itself, mpirun would use the nodes that the job began with, and only its first component's.
+  for (const char* setting : {"PRTE_MCA_ras", "PRTE_MCA_plm", "PRTE_MCA_ess"})
+    if (environment.contains("SLURM_JOB_ID")) environment[setting] = "^slurm";
+  if (allocation_) start_daemons_with_srun(environment);
+  std::string hostfile;
+  for (const Host& host : placement) hostfile += fmt::format("{} slots={}\n", host.name, host.tasks);
+  Words words{mpirun_program(), "-n", std::to_string(rank_count(placement)), "--stdin", "none"};
+  if (!leaves_binding()) words = words + Words{"--bind-to", "none"};
+  if (!has_option({"--map-by", "-map-by"})) words = words + Words{"--map-by", "slot"};
+  words = words + forwarding(environment) + config_.launcher_args + helper(role);
+  return std::make_unique<Step>(Invocation{words, environment}, hostfile);
+}
+
+std::unique_ptr<Step> Starter::start_ranks(const Placement& placement, const orders::ForShepherd& orders) const {
+  const std::string packed = orders::pack(orders);
+  return launcher_ == Launcher::srun ? srun(placement, packed) : mpirun(placement, "shepherd", packed);
+}
+
+std::unique_ptr<Step> Starter::start_probe(const Host& host, const orders::ForProbe& orders) const {
+  const std::string packed = orders::pack(orders);
+  if (!allocation_) return mpirun({{.name = host.name, .tasks = 1}}, "probe", packed);
+  return srun_one(host, launcher_ == Launcher::srun ? config_.launcher_args : Words(), "probe", packed);
+}
+
+std::unique_ptr<Step> Starter::start_watchdog(const Host& host, const orders::ForWatchdog& orders) const {
+  return srun_one(host, {}, "watchdog", orders::pack(orders));
+}
+
+}  // namespace ballast

@@ -1,0 +1,378 @@
+#include "launcher/supervisor/supervisor.h"
+
+#include <fmt/ranges.h>
+
+#include <cstring>
+#include <thread>
+
+#include "io/metrics.h"
+#include "launcher/common/signals.h"
+#include "launcher/frozen_config.h"
+#include "slurm/control.h"
+#include "slurm/lists.h"
+
+namespace ballast {
+namespace {
+
+using Kind = Verdict::Kind;
+
+constexpr int64_t most_launches = int64_t{1} << 32;
+constexpr int64_t most_idle_jobs = 3;
+
+std::atomic<int> last_signal = 0;
+std::atomic<int> interrupts = 0;
+
+void note_signal(int number) {
+  if (number == SIGINT) ++interrupts;
+  // Slurm's TERM outranks its warning.
+  if (last_signal == 0 || (number != SIGUSR1 && number != SIGUSR2)) last_signal = number;
+}
+
+// Refuses a folder that isn't free before anything is written in it. Returns the supervisor's own lineage.
+checkpoint::Lineage check_folder(const Assignment& assignment) {
+  const fs::path& folder = assignment.config.output_dir;
+  checkpoint::check_run_folder(folder, assignment.fresh);
+  checkpoint::require_vacancy(folder, checkpoint::claims_name, {"supervised", std::numeric_limits<int64_t>::max()});
+  const std::optional<slurm::Allocation>& allocation = assignment.allocation;
+  return allocation ? checkpoint::Lineage{"job-" + allocation->job, allocation->requeues} : checkpoint::Lineage();
+}
+
+fs::path make_mark(checkpoint::Claim& claim) {
+  fs::path mark = temporary_sibling(claim.scratch("mark"));
+  File::create(mark);
+  return mark;
+}
+
+fs::path frozen_file(const Config& config) { return launch_folder(config.output_dir) / "frozen.yaml"; }
+
+bool is_same(const Placement& a, const Placement& b) { return hosts_of_ranks(a) == hosts_of_ranks(b); }
+
+}  // namespace
+
+Supervisor::Supervisor(Assignment assignment)
+    : assignment_(std::move(assignment)),
+      config_(assignment_.config),
+      claim_(config_.output_dir, {}, check_folder(assignment_), checkpoint::supervisor_claims_name),
+      state_(RunState::read(config_.output_dir)),
+      job_(assignment_.allocation, config_.output_dir, assignment_.follow_up_script),
+      starter_(config_.launch, assignment_.hosts.slurm_job.empty() ? std::nullopt : assignment_.allocation),
+      pool_(assignment_.hosts, starter_, make_mark(claim_)) {
+  take_over_state();
+  make_folders(log_folder(config_.output_dir));
+  log::copy_to(log_folder(config_.output_dir) / "launch.log");
+}
+
+void Supervisor::take_over_state() {
+  const bool is_own_job = !job_.id().empty() && state_.slurm_job == job_.id();
+  if (!is_own_job && state_.stage == Stage::queued) {
+    if (const auto other = slurm::query_job(state_.slurm_job); other && other->is_waiting())
+      throw InputError(
+          "{} is in use by another job: Slurm's job {} is queued. Stop that job, or choose another output_dir.",
+          text_of(config_.output_dir), state_.slurm_job);
+  }
+  const bool is_requeued = is_own_job && assignment_.allocation->requeues > 0;
+  if (is_requeued && state_.fresh_job == job_.id()) assignment_.fresh = false;
+  if (is_requeued && state_.stage != Stage::queued) {
+    const bool was_warned = state_.stage >= Stage::stopping;
+    state_.add_restart(was_warned ? "Slurm requeued the job" : "Slurm requeued the job, with no warning", !was_warned);
+  } else if (!is_own_job || state_.stage != Stage::queued) {
+    state_ = {.step = state_.step, .total_steps = state_.total_steps, .restarts = state_.restarts};
+    withdraw_stop_request(config_.output_dir);
+  }
+  if (assignment_.fresh) state_ = {.failures = state_.failures, .sbatch_arguments = state_.sbatch_arguments};
+  state_.slurm_job = job_.id();
+  state_.error.clear();
+}
+
+ExitStatus Supervisor::run() {
+  std::signal(SIGPIPE, SIG_IGN);
+  if (std::signal(SIGHUP, note_signal) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // as nohup asks
+  on_stop_signals(note_signal);
+  record(Stage::starting);
+  try {
+    if (state_.failures > config_.launch.max_restarts)
+      throw Failure("{}. That is failure {}, and elastic.max_restarts is {}. Start the run again to resume it.",
+                    state_.restarts.back().cause, state_.failures, config_.launch.max_restarts);
+    find_hosts();
+    const ExitStatus status = launch_until_over();
+    if (status != ExitStatus::done) return finish_stop();
+    record(Stage::completed);
+    return status;
+  } catch (const std::exception& error) {
+    if (claim_.has_successor()) throw;
+    state_.error = error.what();
+    record_summary(exit_status_of(error), error.what());
+    record(Stage::failed);
+    throw;
+  }
+}
+
+void Supervisor::find_hosts() {
+  const auto least = static_cast<size_t>(config_.launch.min_nodes);
+  pool_.ask_all(least, [&] { return tend(); });
+  if (stop_ != Stop::none) return;
+  if (const std::vector<std::string> blind = pool_.blind_hosts(); !blind.empty())
+    throw InputError("{}: output_dir: {} can't see {}. Choose a folder on a file system that all hosts share.",
+                     text_of(config_.file), fmt::join(blind, ", "), text_of(config_.output_dir));
+  if (pool_.first_request().empty() || (!job_.can_requeue() && pool_.placement().size() < least))
+    throw Failure("Too few hosts answer {}, with elastic.min_nodes at {}:{}", starter_.name(), least, pool_.absences());
+  if (const std::string absences = pool_.absences(); !absences.empty()) log::warning("Going on without:{}", absences);
+
+  const int ranks = rank_count(pool_.first_request());
+  if (!assignment_.may_have_fewer_ranks) check_list_lengths(config_, ranks);
+  config_.hardware.device = pool_.device();
+  config_ = frozen_config(config_, ranks, assignment_.fresh);
+  make_folders(launch_folder(config_.output_dir));
+  write_atomically(frozen_file(config_), to_yaml(config_));
+}
+
+// Does what can't wait. Returns false once the run is to leave this supervisor.
+bool Supervisor::tend() {
+  job_.tend_watchdog();
+  if (interrupts > 1) want_stop(Stop::at_once, "a second Ctrl-C");
+  if (last_signal != 0) want_stop_for(last_signal);
+  if (since_looked_.seconds() > 0.5) {
+    since_looked_ = {};
+    if (claim_.has_successor()) claim_.check();
+    if (is_stop_requested(config_.output_dir)) want_stop(Stop::for_good, "`ballast stop`");
+    const double seconds_to_stop = attempts_.empty() ? 0 : attempts_.back().monitor().seconds_to_stop();
+    if (stop_ < Stop::requeue && job_.is_time_up(seconds_to_stop)) want_stop(Stop::requeue, "the time limit");
+    attempts_.remove_if([&](Attempt& attempt) { return &attempt != &attempts_.back() && attempt.is_gone(); });
+  }
+  return stop_ < Stop::requeue;
+}
+
+void Supervisor::want_stop(Stop stop, std::string reason) {
+  if (stop <= stop_) return;
+  stop_ = stop;
+  stop_reason_ = std::move(reason);
+  log::info("Stopping for {}{}", stop_reason_,
+            interrupts == 1 ? ". A second Ctrl-C doesn't wait for the checkpoint" : "");
+  if (stop_ > Stop::resize) record(Stage::stopping);
+}
+
+// After TERM, Slurm has cancelled the job or requeues it by itself, unless the time has run out.
+void Supervisor::want_stop_for(int signal) {
+  if (signal == SIGUSR1 || signal == SIGUSR2) {
+    want_stop(Stop::requeue, signal == SIGUSR1 ? "SIGUSR1" : "SIGUSR2");
+  } else if (signal == SIGTERM && job_.is_past_limit()) {
+    want_stop(Stop::requeue, "the time limit");
+  } else {
+    want_stop(Stop::for_good, fmt::format("signal {} ({})", signal, strsignal(signal)));
+  }
+}
+
+ExitStatus Supervisor::launch_until_over() {
+  while (tend() && has_enough_hosts()) {
+    const Verdict verdict = launch_once();
+    if (verdict.status == ExitStatus::done) return ExitStatus::done;
+    if (verdict.is_failure()) {
+      recover_from(verdict);
+    } else if (stop_ == Stop::resize) {
+      state_.add_restart(fmt::format("{}: from {} to {}", stop_reason_, describe(attempts_.back().placement()),
+                                     describe(pool_.placement())),
+                         false);
+      record(Stage::restarting);
+    }
+    if (stop_ == Stop::resize) stop_ = Stop::none;
+  }
+  return ExitStatus::stopped;
+}
+
+// Waits for more, as long as restarts are left; or lets Slurm find them.
+bool Supervisor::has_enough_hosts() {
+  while (std::ssize(pool_.placement()) < config_.launch.min_nodes || is_same(pool_.placement(), too_few_)) {
+    const std::string lack = std::ssize(pool_.placement()) < config_.launch.min_nodes
+                                 ? fmt::format("{} of the hosts are left, and elastic.min_nodes is {}",
+                                               pool_.placement().size(), config_.launch.min_nodes)
+                                 : fmt::format("the job doesn't fit the {} that are left", describe(too_few_));
+    if (job_.can_requeue() && !assignment_.hosts.slurm_job.empty()) {
+      want_stop(Stop::requeue, "more nodes: " + lack);
+    } else {
+      count_failure(lack, pool_.absences(), 0);
+      pool_.tend();
+      pool_.ask_all(pool_.placement().size() + 1, [&] { return tend(); });
+    }
+    if (!tend()) return false;
+  }
+  return true;
+}
+
+Verdict Supervisor::launch_once() {
+  const Placement placement = pool_.placement();
+  orders::ForShepherd orders{
+      config_.launch.rank_wrapper + Words{orders::program("ballast-rank"), "train", frozen_file(config_)},
+      config_.launch.env};
+  for (const std::string& list : lists_for(config_, pool_.first_request(), placement))
+    orders.command = orders.command + Words{"--set", list};
+  if (assignment_.fresh && !has_claimed_) orders.command.emplace_back("--fresh");
+  // All is in the cache by then. The hub may be out of reach, or have a newer model.
+  if (has_claimed_) orders.environment["HF_HUB_OFFLINE"] = "1";
+  orders.environment[orders::variable_name] =
+      orders::pack(orders::ForRank{claim_.generation() * most_launches + ++launches_, config_.file});
+  std::vector<int> counts;
+  state_.hosts.clear();
+  for (const Host& host : placement) {
+    counts.push_back(host.tasks);
+    state_.hosts.push_back(host.name);
+  }
+  orders.ranks_of_hosts = slurm::compress_counts(counts);
+  orders.binds = !starter_.leaves_binding();
+  orders.on_gpus = pool_.device() == DeviceKind::cuda;
+
+  log::info("Starting {}, with {}", describe(placement), starter_.name());
+  state_.ranks = rank_count(placement);
+  since_launch_ = {};
+  Attempt& attempt = attempts_.emplace_back(config_, starter_, pool_, placement, orders);
+  if (!assignment_.hosts.slurm_job.empty()) job_.post_watchdog(starter_, placement);
+  const Verdict verdict = watch(attempt);
+
+  summarized_.reset();
+  if (verdict.kind == Kind::finished && attempt.monitor().furthest_phase() >= Phase::loading)
+    summarized_ = verdict.status;
+  if (verdict.kind == Kind::finished && attempt.monitor().have_all_exited()) {
+    pool_.forget_processes();
+    for (const Stopwatch waited; !attempt.is_gone() && waited.seconds() < 3;) attempt.listen();
+    attempt.terminate();
+  } else {
+    attempt.terminate();
+    const bool goes_on = verdict.is_failure() && stop_ < Stop::requeue;
+    const Stopwatch waited;
+    pool_.ask_all(goes_on ? static_cast<size_t>(config_.launch.min_nodes) : 0,
+                  [&] { return tend() || waited.seconds() < 3; });
+  }
+  // A launcher that ends a broken job signals the ranks too, so only a stop that they have carried out counts.
+  if (verdict.kind == Kind::finished && verdict.status == ExitStatus::stopped) {
+    const int signal = attempt.monitor().signal();
+    if (stop_ == Stop::none || signal != SIGUSR1) want_stop_for(signal != 0 ? signal : SIGTERM);
+  }
+  return verdict;
+}
+
+Verdict Supervisor::watch(Attempt& attempt) {
+  const Monitor& monitor = attempt.monitor();
+  std::optional<Stopwatch> since_stop;
+  while (true) {
+    const std::optional<Verdict> verdict = attempt.listen();
+    if (monitor.furthest_phase() >= Phase::checking && !std::exchange(has_claimed_, true) && assignment_.fresh) {
+      state_.fresh_job = job_.id();
+      record(state_.stage);
+    }
+    if (monitor.has_trained()) {
+      if (!is_same(proven_, attempt.placement())) proven_ = attempt.placement();
+      const bool is_news =
+          state_.stage < Stage::stopping &&
+          (state_.stage != Stage::running || (state_.step != monitor.step() && since_recorded_.seconds() > 5));
+      if (is_news || verdict) state_.step = monitor.step();
+      state_.total_steps = monitor.total_steps();
+      if (is_news) record(Stage::running);
+    }
+    if (verdict) return *verdict;
+
+    tend();
+    pool_.tend();
+    if (monitor.has_trained() && stop_ == Stop::none) {
+      const Placement offered = pool_.placement();
+      if (!is_same(offered, attempt.placement()) && !is_same(offered, too_few_) &&
+          std::ssize(offered) >= config_.launch.min_nodes && !pool_.is_asking_new_host())
+        want_stop(Stop::resize, "a change of hosts");
+    }
+    if (stop_ == Stop::none) continue;
+    if (!since_stop) since_stop.emplace();
+    // Ranks that haven't trained have nothing to save, but the news that they have may be on its way.
+    if (stop_ == Stop::at_once || (!monitor.has_trained() && since_stop->seconds() > 1))
+      return {Kind::cut_short, ExitStatus::stopped};
+    if (monitor.has_trained()) attempt.ask_to_stop();
+  }
+}
+
+void Supervisor::recover_from(Verdict failure) {
+  const Attempt& attempt = attempts_.back();
+  const Monitor& monitor = attempt.monitor();
+  std::vector<std::string> lost;
+  std::vector<std::string> newcomers;
+  for (const Host& host : attempt.placement()) {
+    if (!pool_.is_up(host.name)) lost.push_back(host.name);
+    if (!proven_.empty() && std::ranges::count(proven_, host.name, &Host::name) == 0) newcomers.push_back(host.name);
+  }
+  if (stop_ >= Stop::requeue && failure.kind != Kind::finished) {
+    log::warning("{}. The newest checkpoint stands.", failure.cause);
+    return;
+  }
+  if (!lost.empty() && failure.kind != Kind::finished)
+    failure = {Kind::interference, ExitStatus::failed, fmt::format("{} stopped answering", fmt::join(lost, ", "))};
+
+  const bool has_shrunk =
+      rank_count(attempt.placement()) < rank_count(proven_.empty() ? pool_.first_request() : proven_);
+  if (failure.status == ExitStatus::does_not_fit && has_shrunk) {
+    log::warning("{}", failure.cause);
+    too_few_ = attempt.placement();
+    return;
+  }
+  if (monitor.furthest_phase() == Phase::starting && proven_.empty() && failure.kind != Kind::interference &&
+      failure.kind != Kind::rank_error && starter_.fall_back_to_mpirun()) {
+    log::warning("MPI didn't start under srun, so mpirun is tried: {}{}", failure.cause, failure.last_words);
+    return;
+  }
+  const bool can_spare_host = !failure.host.empty() && std::ssize(pool_.placement()) > config_.launch.min_nodes;
+  const RestartPolicy::Remedy remedy = policy_.judge(failure, monitor.has_trained(), monitor.step(), can_spare_host);
+  std::vector<std::string> left_out;
+  if (remedy == RestartPolicy::Remedy::restart_without_host) left_out = {failure.host};
+  if (remedy == RestartPolicy::Remedy::none && !monitor.has_trained())
+    left_out = newcomers;  // the job ran without them
+  if (remedy == RestartPolicy::Remedy::none && left_out.empty())
+    throw Error(failure.status, failure.cause + failure.last_words);
+  for (const std::string& host : left_out) pool_.shun(host);
+  if (!left_out.empty()) failure.last_words += fmt::format("\n  Leaving out {}.", fmt::join(left_out, ", "));
+  count_failure(failure.cause, failure.last_words, since_launch_.seconds());
+}
+
+void Supervisor::count_failure(const std::string& cause, const std::string& last_words, double seconds_lived) {
+  const int64_t limit = config_.launch.max_restarts;
+  if (state_.failures >= limit)
+    throw Failure("{}{}\nThe run has used its {} restarts (elastic.max_restarts). Start it again to resume.", cause,
+                  last_words, limit);
+  state_.add_restart(cause, true);
+  record(Stage::restarting);
+  const double pause = policy_.seconds_to_back_off(seconds_lived);
+  log::warning("{}{}", cause, last_words);
+  log::info("Restart {} of at most {}{}", state_.failures, limit, pause > 0 ? ", in " + format_duration(pause) : "");
+  for (const Stopwatch waited; waited.seconds() < pause && tend(); pool_.tend())
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+}
+
+ExitStatus Supervisor::finish_stop() {
+  record_summary(ExitStatus::stopped, "");
+  tend();  // a cancellation may have come since the warning
+  if (stop_ == Stop::requeue && job_.can_requeue()) {
+    state_.idle_jobs = proven_.empty() ? state_.idle_jobs + 1 : 0;
+    if (state_.idle_jobs >= most_idle_jobs)
+      throw Failure("{} jobs in a row have stopped before their first step, the last for {}. Ask Slurm for more.",
+                    state_.idle_jobs, stop_reason_);
+    state_.add_restart("requeued for " + stop_reason_, false);
+    if (job_.hand_over(state_)) return ExitStatus::stopped;
+    state_.restarts.pop_back();
+  }
+  record(Stage::stopped);
+  withdraw_stop_request(config_.output_dir);
+  log::info("Stopped at step {}. Run the same command to go on", state_.step);
+  return ExitStatus::stopped;
+}
+
+void Supervisor::record(Stage stage) {
+  state_.stage = stage;
+  since_recorded_ = {};
+  if (!claim_.has_successor()) state_.write(config_.output_dir);
+}
+
+// For an end that the ranks couldn't record.
+void Supervisor::record_summary(ExitStatus status, const std::string& error) {
+  if (!has_claimed_ || summarized_ == status) return;
+  try {
+    write_summary(config_.output_dir, {status == ExitStatus::stopped ? "stopped" : "failed", state_.step, {}, error});
+  } catch (const Failure& failure) {
+    log::warning("{}", failure.what());
+  }
+}
+
+}  // namespace ballast

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "checkpoint/claim.h"
+#include "launcher/supervisor/attempt.h"
+#include "launcher/supervisor/restart_policy.h"
+#include "launcher/supervisor/slurm_job.h"
+
+namespace ballast {
+
+struct Assignment {
+  Config config;
+  HostSource hosts;
+  std::optional<slurm::Allocation> allocation;
+  bool fresh = false;
+  bool may_have_fewer_ranks = false;  // than the config's lists are written for: Slurm chose how many nodes
+  fs::path follow_up_script;
+};
+
+// Starts a run's ranks, and starts them again on the hosts that are left or have come, until the run is done, is
+// stopped, can't go on, or is handed back to Slurm.
+class Supervisor {
+ public:
+  // Claims the run's folder, or throws InputError.
+  explicit Supervisor(Assignment assignment);
+
+  // Records how the run ended, and throws if it failed.
+  ExitStatus run();
+
+ private:
+  // Why the ranks are to stop. A later one overrides an earlier.
+  enum class Stop { none, resize, requeue, for_good, at_once };
+
+  void take_over_state();
+  void find_hosts();
+  ExitStatus launch_until_over();
+  Verdict launch_once();
+  Verdict watch(Attempt& attempt);
+  bool tend();
+  void want_stop(Stop stop, std::string reason);
+  void want_stop_for(int signal);
+  void recover_from(Verdict failure);
+  void count_failure(const std::string& cause, const std::string& last_words, double seconds_lived);
+  bool has_enough_hosts();
+  ExitStatus finish_stop();
+  void record(Stage stage);
+  void record_summary(ExitStatus status, const std::string& error);
+
+  Assignment assignment_;
+  Config& config_;
+  checkpoint::Claim claim_;
+  RunState state_;
+  SlurmJob job_;
+  Starter starter_;
+  HostPool pool_;
+  RestartPolicy policy_;
+  std::list<Attempt> attempts_;  // the newest, and those whose launchers are slow to end
+  Placement proven_;             // of the last launch that got to train
+  Placement too_few_;            // that the job has been found not to fit
+  Stop stop_ = Stop::none;
+  std::string stop_reason_;
+  int64_t launches_ = 0;
+  bool has_claimed_ = false;              // some launch has taken the run's folder, and removed its summary
+  std::optional<ExitStatus> summarized_;  // what the ranks last wrote there
+  Stopwatch since_launch_;
+  Stopwatch since_looked_;
+  Stopwatch since_recorded_;
+};
+
+}  // namespace ballast

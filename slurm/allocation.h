@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/process.h"
+
+// The job that this process runs in, as Slurm's variables describe it.
+namespace ballast::slurm {
+
+struct Node {
+  std::string name;
+  int group = 0;  // the component of a heterogeneous job
+  int cpus = 1;
+  int tasks = 0;  // that the job asked for; 0 if it left them open
+};
+
+struct Allocation {
+  static std::optional<Allocation> at_hand();
+
+  // For srun: a step with all that the job has on its nodes, which doesn't wait for any other.
+  Words step_options(int group) const;
+  Words one_task_on(const Node& node) const;
+
+  std::string job;
+  int64_t requeues = 0;
+  int groups = 1;
+  bool has_gpus_per_task = false;
+  std::vector<Node> nodes;  // as they were when the job began
+};
+
+// For an srun whose words give the layout: without the variables that describe another.
+Environment step_environment();
+
+// For an sbatch, which would pass the limits and the identity of this job on to the new one.
+Environment environment_without_job();
+
+// How many tasks the srun that started this process has, and which this is. One, if srun didn't start it or mpirun did:
+// mpirun's ranks inherit the variables of its daemons.
+struct Task {
+  static Task at_hand();
+
+  int number = 0;
+  int count = 1;
+};
+
+}  // namespace ballast::slurm

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "io/files.h"
+#include "io/process.h"
+
+namespace ballast::slurm {
+
+// sbatch's, by their long names. "true" is one without a value, and "false" none.
+using Options = std::map<std::string, std::string>;
+
+struct BatchScript {
+  std::string text() const;
+  // A directive can't hold a line break, so options with one go on sbatch's command line.
+  Words arguments() const;
+
+  std::vector<Options> components;  // more than one make a heterogeneous job
+  std::vector<std::string> setup;   // the only text that the shell interprets
+  Environment exports;
+  Words command;
+};
+
+// As one word for bash, on one line.
+std::string shell_word(std::string_view text);
+
+// For --output: `folder`, taken literally, and then `name`, in which %j is the job. Empty if Slurm can't spell it.
+std::string output_pattern(const fs::path& folder, std::string_view name);
+
+}  // namespace ballast::slurm

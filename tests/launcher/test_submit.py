@@ -1,0 +1,82 @@
+"""What `ballast submit` asks of Slurm, and what it refuses. No Slurm is needed."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from jobs import ballast
+from places import ROOT
+
+NODES = {"count": 4, "gpus": 2, "gpu": "a100-40gb", "host_memory": "400GiB"}
+BIG = {"base_model": str(ROOT / "configs/recipes/shapes/llama-2-7b"), "device": "simulated", "bf16": True}
+
+
+def dry_run(job, **changes):
+    script = ballast("submit", job.config(**changes), "--dry-run").stdout
+    components = [dict(re.findall(r"#SBATCH --([\w-]+)=?(.*)", part)) for part in script.split("#SBATCH hetjob")]
+    return script, components
+
+
+def test_the_script_is_short_and_the_config_is_frozen_with_its_autos(job):
+    settings = {"global_batch_size": None, "micro_batch_size": 2, "gradient_accumulation_steps": 3}
+    slurm = {"time": "2:00:00", "account": "my lab", "exclusive": True, "mail_type": ["END", "FAIL"], "partition": "a"}
+    cluster = {"nodes": [NODES | {"partition": "b", "cpus": 12}], "setup": ["module load cuda"]}
+    script, (options,) = dry_run(job, **settings, slurm=slurm, cluster=cluster, elastic={"min_nodes": 2})
+    expected = {"time": "2:00:00", "account": '"my lab"', "exclusive": "", "mail-type": "END,FAIL", "partition": "b"}
+    expected |= {"nodes": "2-4", "mincpus": "12", "no-kill": "", "requeue": "", "signal": "B:USR1@120"}
+    assert expected.items() <= options.items() and not {"gres", "ntasks", "ntasks-per-node"} & options.keys()
+    assert len(script.splitlines()) < 24 and "\nmodule load cuda\n" in script
+    (frozen,) = (job.output / "launch").glob("*.yaml")
+    config = yaml.safe_load(frozen.read_text())
+    assert (config["global_batch_size"], config["sharding"], config["offload"]["optimizer"]) == (48, "auto", "auto")
+
+
+def test_the_memory_is_that_of_the_worst_plan_down_to_min_nodes(job):
+    def planned(count):
+        plan = ballast("plan", job.config(**BIG, cluster={"nodes": [NODES | {"count": count}]}), "--json").stdout
+        return max(node["host_bytes"] for node in json.loads(plan)["nodes"])
+
+    for fewest in (1, 3):
+        _, (options,) = dry_run(job, **BIG, cluster={"nodes": [NODES]}, elastic={"min_nodes": fewest})
+        worst = max(planned(count) for count in range(fewest, 5))
+        assert worst < int(options["mem"].removesuffix("M")) << 20 < 1.1 * worst + 2**30
+    assert planned(1) > 1.5 * planned(3)
+
+
+def test_slurm_isnt_offered_fewer_nodes_than_fit(job):
+    _, (options,) = dry_run(job, **BIG, cluster={"nodes": [NODES]}, slurm={"mem": "64G"})
+    fewest = int(options["nodes"].split("-")[0])
+    assert options["mem"] == "64G" and fewest > 1
+    for count, status in ((fewest, 0), (fewest - 1, 3)):
+        ballast(
+            "plan",
+            job.config(**BIG, cluster={"nodes": [NODES | {"count": count, "host_memory": "64G"}]}),
+            status=status,
+        )
+
+
+def test_without_cluster_the_nodes_are_like_this_machine(job):
+    script, (options,) = dry_run(job, slurm={"nodes": 3, "ntasks-per-node": 2, "cpus-per-task": 5})
+    assert (options["nodes"], options["mincpus"]) == ("1-3", "10") and "--ranks-per-node 2 " in script
+
+
+@pytest.mark.parametrize(
+    ("changes", "status", "message"),
+    [
+        (BIG | {"cluster": {"nodes": [NODES | {"count": 1, "host_memory": "8GiB"}]}}, 3, "doesn't fit"),
+        ({"device": "auto", "cluster": {"nodes": [NODES]}}, 2, "BALLAST_BUILD=cuda"),
+        ({"device": "auto", "slurm": {"gres": "gpu:4"}}, 2, "needs to know the job's GPUs"),
+        ({"cluster": {"nodes": [NODES]}, "elastic": {"min_nodes": 5}}, 2, "elastic.min_nodes is 5"),
+        ({"slurm": {"mem": "lots"}}, 2, "slurm.mem"),
+    ],
+)
+def test_a_job_that_cant_run_is_refused_before_anything_is_written(job, changes, status, message):
+    assert message in ballast("submit", job.config(**changes), status=status).stderr
+    assert not job.output.exists() and not (job.folder / "prepared").exists()
+
+
+def test_a_change_that_would_refuse_the_resume_is_found_before_the_queue(job):
+    job.train(output="run")
+    assert "seed: was 42, is 1" in ballast("submit", job.config("run", seed=1), status=2).stderr

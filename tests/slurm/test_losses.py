@@ -1,0 +1,130 @@
+"""Jobs that lose ranks and nodes, and finish by themselves."""
+
+import pytest
+
+from cluster import NODES, rank_process
+from supervised import STEPS, Foreground
+
+
+def submit_and_hold(cluster, held, launcher="auto", **changes):
+    held.hold(5)
+    config = held.config(**held.on_nodes({"count": 3}, launcher=launcher), **changes)
+    number = cluster.run("ballast", "submit", config).stdout.strip()
+    held.wait_until_held()
+    return number
+
+
+def finish(cluster, held, nodes=NODES):
+    held.wait_until(lambda: held.state()["stage"] in ("completed", "failed"))
+    ranks = held.check_result()
+    for node in nodes:
+        held.wait_until(lambda node=node: not cluster.programs(node))
+    return ranks
+
+
+@pytest.mark.parametrize(
+    ("signal", "cause"),
+    [("KILL", "rank 1 on n2 was killed by signal 9"), ("STOP", "rank 1 on n2 stalled, suspended by a signal, while ")],
+)
+def test_a_rank_is_killed_or_suspended(cluster, held, signal, cause):
+    submit_and_hold(cluster, held)
+    cluster.signal(signal, *rank_process(held.output, 1))
+    held.wait_for_log("Restart 1")
+    held.release()
+    assert finish(cluster, held) == [3] * STEPS
+    (restart,) = cluster.status(held.output)["restarts"]
+    assert restart["cause"].startswith(cause) and restart["is_failure"]
+
+
+@pytest.mark.parametrize(("harm", "launcher"), [("kill", "srun"), ("kill", "mpirun"), ("cut", "srun")])
+def test_a_node_is_killed_or_its_link_is_cut(cluster, held, harm, launcher):
+    """The global batch is the default of three ranks, and the shares are written for three."""
+    changes = {"global_batch_size": None, "gradient_accumulation_steps": 2, "batch_shares": [1, 4, 2]}
+    held.unbroken = held.train(global_batch_size=6).curve
+    submit_and_hold(cluster, held, launcher, **changes)
+    cluster.control("kill-node", "n2") if harm == "kill" else cluster.cut_link("n2")
+    held.wait_for_log("Restart 1")
+    held.release()
+    assert finish(cluster, held, ["n1", "n3"]) == [3] * 4 + [2] * (STEPS - 4)
+    assert held.causes() == ["n2 stopped answering"]
+    assert "batch_shares: [1, 2]" in (held.output / "config.resolved.yaml").read_text()
+
+
+def test_the_batch_host_is_killed(cluster, held):
+    number = submit_and_hold(cluster, held)
+    held.wait_until(lambda: "ballast-watchdog" in cluster.run("squeue", "--steps", "-o", "%j").stdout)
+    cluster.control("kill-node", cluster.job_field(number, "BatchHost"))
+    held.release()
+    assert finish(cluster, held, ["n2", "n3"])[-1] == 2
+    assert held.causes() == ["n1, the supervisor's node, was lost"]
+
+
+def test_too_few_survivors_requeue_and_the_job_goes_on_when_the_node_is_back(cluster, held):
+    submit_and_hold(cluster, held, elastic={"min_nodes": 3})
+    cluster.control("kill-node", "n3")
+    held.wait_until(lambda: held.state()["stage"] == "queued")
+    held.release()
+    cluster.control("start-node", "n3")
+    assert finish(cluster, held) == [3] * STEPS
+    assert "elastic.min_nodes is 3" in held.causes()[-1]
+
+
+def launch_on(cluster, held, hosts, **changes):
+    hostfile = held.folder / "hosts"
+    hostfile.write_text(hosts)
+    held.hold(5)
+    words = cluster.words("ballast", "launch", held.config(**changes), "--hostfile", hostfile)
+    return Foreground(held, words, cluster.env)
+
+
+def test_a_hostfile_job_goes_from_three_nodes_to_two_and_back(cluster, held):
+    with launch_on(cluster, held, "n1 slots=1\nn2 slots=1\nn3 slots=1\n") as launch:
+        held.wait_until_held()
+        cluster.control("kill-node", "n3")
+        held.wait_for_log("Restart 1")
+        held.hold(9)
+        held.wait_until_held()
+        cluster.control("start-node", "n3")
+        held.wait_for_log("Stopping for a change of hosts")
+        held.wait_until(lambda: "told to stop" in (held.output / "logs/rank-00000.log").read_text())
+        held.release()
+        launch.finish()
+    ranks = held.check_result()
+    assert (ranks[3], ranks[4:9], ranks[-1]) == (3, [2] * 5, 3)
+    assert held.state()["failures"] == 1
+    assert not any(map(cluster.programs, NODES))
+
+
+def test_the_first_host_is_cut_off_and_its_ranks_are_ended_when_it_is_back(cluster, held):
+    """It still reaches the disk, where it goes on renewing its claim."""
+    with launch_on(cluster, held, "n1\nn2\n", elastic={"silence_seconds": 4}) as launch:
+        held.wait_until_held()
+        stale = rank_process(held.output, 0)
+        cluster.cut_link("n1")
+        # The stand-in for ssh needs no network.
+        agent = cluster.folder / "bin/node-rsh"
+        reachable = agent.read_text()
+        agent.write_text(reachable.replace("\nexec", "\n[[ $1 == n1 ]] && exec sleep 60\nexec"))
+        held.wait_for_log("Restart 1")
+        held.hold(9)
+        held.wait_until_held()
+        agent.write_text(reachable)
+        cluster.run("ip", "link", "set", "eth0", "up", host="n1")
+        held.wait_for_log("Stopping for a change of hosts")
+        assert cluster.run("test", "-e", f"/proc/{stale[1]}/exe", host="n1", status=None).returncode != 0
+        held.release()
+        launch.finish()
+    assert held.check_result()[8] == 1
+
+
+def test_hosts_are_added_to_the_hostfile_and_taken_out(cluster, held):
+    with launch_on(cluster, held, "n1\nn2\n") as launch:
+        held.wait_until_held()
+        (held.folder / "hosts").write_text("n2\nn3 slots=two\n")
+        held.wait_for_log("hosts:2: can't read")
+        (held.folder / "hosts").write_text("n2\nn3 slots=2\n")
+        held.wait_until(lambda: "told to stop" in (held.output / "logs/rank-00000.log").read_text())
+        held.release()
+        launch.finish()
+    assert held.check_result()[-1] == 3
+    assert held.causes() == ["a change of hosts: from 2 ranks on n1, n2 to 3 ranks on n2, n3"]

@@ -1,0 +1,91 @@
+"""Signals, time limits, requeues and cancellations, on a real Slurm."""
+
+import pytest
+
+from cluster import NODES, text_of
+from launches import saved_steps
+from supervised import STEPS
+
+NO_RESTARTS = {"elastic": {"max_restarts": 0}}
+
+
+def submit_and_hold(cluster, held, **changes):
+    held.hold(5)
+    config = held.config(**held.on_nodes({"count": 3}), **NO_RESTARTS | changes)
+    number = cluster.run("ballast", "submit", config).stdout.strip()
+    held.wait_until_held()
+    return number
+
+
+def release_once_told(held):
+    held.wait_until(lambda: "told to stop" in text_of(held.output / "logs/rank-00000.log"))
+    held.release()
+
+
+def finish(held):
+    held.wait_until(lambda: held.state()["stage"] in ("completed", "failed"))
+    return held.check_result()
+
+
+def test_pitfall_34_a_requeued_job_resumes_grows_and_appends_to_its_log(cluster, held):
+    cluster.run("scontrol", "update", "NodeName=n3", "State=DRAIN", "Reason=test")
+    number = submit_and_hold(cluster, held)
+    cluster.run("scontrol", "update", "NodeName=n3", "State=RESUME")
+    cluster.run("scontrol", "requeue", number)
+    release_once_told(held)
+    ranks = finish(held)
+    assert (ranks[0], ranks[-1]) == (2, 3)
+    log = text_of(held.output / f"logs/slurm-{number}.log")
+    assert "step 1/" in log and "Resuming from" in log
+    assert held.causes() == ["Slurm requeued the job"]
+
+
+@pytest.mark.parametrize("starter", ["srun --mpi=pmix ballast train", "ballast launch"])
+def test_pitfall_34_fresh_in_a_users_own_script_doesnt_undo_the_work_on_a_requeue(cluster, held, starter):
+    held.hold(5)
+    script = held.folder / "own.sbatch"
+    script.write_text(f"#!/bin/bash\n#SBATCH -N2 --open-mode=append\n{starter} {held.config()} --fresh\n")
+    number = cluster.run("sbatch", "--parsable", "-o", held.folder / "slurm.log", script).stdout.strip()
+    held.wait_until_held()
+    cluster.run("scontrol", "requeue", number)
+    held.wait_until(lambda: cluster.job_field(number, "JobState") == "PENDING")
+    held.release()
+    held.wait_until(lambda: cluster.job_field(number, "JobState") in ("COMPLETED", "FAILED"))
+    held.check_result()
+    assert "Resuming from" in text_of(held.output / "train.log")
+    assert not list(held.output.glob("previous-run*"))
+
+
+@pytest.mark.parametrize("may_requeue", [True, False])
+def test_the_time_limits_signal_brings_a_save_and_a_requeue_or_a_follow_up_job(cluster, held, may_requeue):
+    number = submit_and_hold(cluster, held, slurm={"requeue": may_requeue})
+    cluster.run("scancel", "--batch", "--signal=USR1", number)
+    release_once_told(held)
+    assert finish(held) == [3] * STEPS
+    assert held.causes() == ["requeued for SIGUSR1"]
+    assert (held.state()["slurm_job"] == number) == may_requeue
+    assert all(held.log.count(f"step {step}/") == 1 for step in range(1, STEPS + 1))
+    assert may_requeue or cluster.job_field(number, "ExitCode") == "75:0"
+
+
+def test_the_supervisor_stops_before_the_time_limit_by_its_own_clock(cluster, held):
+    submit_and_hold(cluster, held, slurm={"time": 1, "signal": False})
+    release_once_told(held)
+    assert finish(held) == [3] * STEPS
+    assert held.causes() == ["requeued for the time limit"]
+
+
+@pytest.mark.parametrize("by", ["scancel", "ballast stop"])
+def test_a_cancelled_or_stopped_job_saves_and_isnt_requeued(cluster, held, by):
+    number = submit_and_hold(cluster, held, save_steps=5)
+    assert cluster.status(held.output)["state"] in ("starting", "running")
+    cluster.run(*["scancel", number] if by == "scancel" else ["ballast", "stop", held.output, "--no-wait"])
+    release_once_told(held)
+    held.wait_until(lambda: cluster.job_field(number, "JobState") in ("CANCELLED", "FAILED"))
+    status = cluster.status(held.output)
+    assert (status["state"], status["restarts"]) == ("stopped", [])
+    assert 5 < status["step"] == saved_steps(held.output)[-1] < STEPS
+    assert cluster.is_idle() and not any(map(cluster.programs, NODES))
+
+    cluster.run("ballast", "submit", held.config(held.output.name, **held.on_nodes({"count": 2})))
+    assert finish(held)[-1] == 2

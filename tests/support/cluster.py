@@ -1,0 +1,98 @@
+"""A real Slurm cluster of three nodes that can be killed, from tests/slurm/slurm-cluster.sh."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+SCRIPT = Path(__file__).resolve().parents[1] / "slurm" / "slurm-cluster.sh"
+NODES = ("n1", "n2", "n3")
+
+
+def what_is_missing():
+    if os.geteuid() != 0:
+        return "needs root"
+    missing = [
+        name for name in ("slurmctld", "slurmd", "munged", "ip") if not shutil.which(name, path="/usr/sbin:/usr/bin")
+    ]
+    return f"needs {', '.join(missing)}: see {SCRIPT.name}" if missing else None
+
+
+def wait_for(condition, explain=str, seconds=int(os.environ.get("W", 150))):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.05)
+    return found
+
+
+def text_of(path):
+    return path.read_text() if path.exists() else ""
+
+
+def rank_process(run_folder, rank):
+    """The host and the id of a rank of the newest launch."""
+    process, host = re.findall(r"is process (\d+) on (\S+),", text_of(run_folder / f"logs/rank-{rank:05}.log"))[-1]
+    return host, int(process)
+
+
+class Cluster:
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))  # short, as it holds sockets
+        self.env = os.environ | {
+            "SLURM_CONF": str(self.folder / "slurm.conf"),
+            "OMPI_MCA_pml": "ob1",
+            "OMPI_MCA_btl": "self,sm,tcp",
+            "OMPI_MCA_mpi_yield_when_idle": "1",
+            "PRTE_MCA_plm_ssh_agent": str(self.folder / "bin/node-rsh"),
+            "OMP_NUM_THREADS": "1",
+        }
+        self.control("up")
+        return self
+
+    def __exit__(self, *_):
+        self.control("down")
+        shutil.rmtree(self.folder)
+
+    def control(self, action, *words):
+        subprocess.run([SCRIPT, action, self.folder, *words], check=True)
+
+    def words(self, *words, host="head"):
+        return [str(word) for word in (SCRIPT, "exec", self.folder, host, *words)]
+
+    def run(self, *words, host="head", status=0, env=None, cwd=None):
+        done = subprocess.run(
+            self.words(*words, host=host),
+            capture_output=True,
+            text=True,
+            timeout=240,
+            env=self.env | (env or {}),
+            cwd=cwd,
+        )
+        assert status in (None, done.returncode), f"exit status {done.returncode}\n{done.stdout}{done.stderr}"
+        return done
+
+    def signal(self, name, host, process):
+        self.run("bash", "-c", f"kill -{name} {process}", host=host)
+
+    def cut_link(self, node):
+        self.run("ip", "link", "set", "eth0", "down", host=node)
+
+    def job_field(self, job, name):
+        return re.search(rf"\b{name}=(\S*)", self.run("scontrol", "show", "job", job).stdout)[1]
+
+    def is_idle(self):
+        """A job that has lost a node may stay COMPLETING for as long as the node is away."""
+        return not self.run("squeue", "--noheader", "--states=PENDING,RUNNING,CONFIGURING").stdout
+
+    def status(self, run_folder):
+        return json.loads(self.run("ballast", "status", run_folder, "--json").stdout)
+
+    def programs(self, node):
+        """Those of Ballast and MPI that are alive there."""
+        listing = self.run("sh", "-c", "cat /proc/[0-9]*/stat", host=node, status=None).stdout
+        return re.findall(r"\((ballast[^)]*|prte[^)]*|mpirun)\) [^Z]", listing)
