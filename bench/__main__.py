@@ -5,7 +5,7 @@ from pathlib import Path
 
 import transformers
 
-from bench import checkpoints, gpu, memory, quality, speed
+from bench import checkpoints, gpu, memory, quality, restarts, speed
 from bench.runs import Bench
 
 BENCHMARKS = {
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "real-size": memory.real_size,
     "saves": checkpoints.saves,
     "consolidation": checkpoints.consolidation,
+    "restarts": restarts.restarts,
     "demo": quality.demo,
     "precision": quality.precision,
     "qlora": quality.qlora,

@@ -65,6 +65,7 @@ class MemoryKills {
 Ending tend(int rank, Process& child) {
   reports::Decoder decoder;
   MemoryKills memory_kills;
+  const pid_t launcher = getppid();
   for (Stopwatch since_beat;; child.wait_for_output(0.1)) {
     const std::optional<Ending> ending = child.ending();
     for (const std::string& line : child.read_lines())
@@ -79,6 +80,7 @@ Ending tend(int rank, Process& child) {
     if (const int number = pending_signal.exchange(0)) child.send(std::string(1, static_cast<char>(number)));
     if (since_beat.seconds() < reports::beat_seconds) continue;
     since_beat = {};
+    if (getppid() != launcher) child.signal(SIGKILL);  // an mpirun that has died ends nothing
     memory_kills.look();
     reports::send(rank, reports::Alive{child.is_suspended()});
   }

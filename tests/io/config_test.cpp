@@ -96,7 +96,14 @@ simulated_gpu: [v100-16gb, h100-80gb]
 cluster:
   nodes:
     - &big {count: 2, gpus: 8, gpu: a100-80gb, host_memory: 512GiB}
-    - {gpus: 4, <<: *big}
+    - {gpus: 4, <<: *big, cpus: 32, partition: p, constraint: "a|b", gres: "gpu:a100:4"}
+  setup: module load cuda
+  env: {NCCL_IB_HCA: "mlx5,x: y", TOKENIZERS_PARALLELISM: false}
+  launcher: mpirun
+  launcher_args: [--mca, a b]
+  rank_wrapper: nsys
+slurm: {time: 12:00:00, mail_type: [END, FAIL], --exclusive: Yes, requeue: false}
+elastic: {min_nodes: 2, max_restarts: 0, stall_seconds: 90, silence_seconds: 30}
 )";
 
 constexpr std::string_view lora = "adapter: lora\nlora_r: 8\nlora_alpha: 8\nlora_target_linear: true\n";
@@ -133,10 +140,22 @@ class ConfigTest : public testing::Test {
 
 TEST_F(ConfigTest, ReadsEveryMember) {
   const Config config = load(everything);
-  const Config top{folder / "job.yaml", "org/model",   "1.10",         "out: \"x\" #1",
-                   9007199254740993,    true,          true,           Precision::fp16,
-                   Quantization::int8,  config.lora,   config.data,    config.optimizer,
-                   config.loop,         config.tuning, config.hardware};
+  const Config top{folder / "job.yaml",
+                   "org/model",
+                   "1.10",
+                   "out: \"x\" #1",
+                   9007199254740993,
+                   true,
+                   true,
+                   Precision::fp16,
+                   Quantization::int8,
+                   config.lora,
+                   config.data,
+                   config.optimizer,
+                   config.loop,
+                   config.tuning,
+                   config.hardware,
+                   config.launch};
   EXPECT_EQ(config, top);
   EXPECT_EQ(config.lora, (LoraConfig{8, 16.5, 0.05, true, true, {"v_proj", "q_proj"}, {"lm_head"}, "someone/adapter"}));
   const DatasetConfig chats{
@@ -157,7 +176,20 @@ TEST_F(ConfigTest, ReadsEveryMember) {
   EXPECT_EQ(config.hardware, (HardwareConfig{DeviceKind::simulated,
                                              {23LL << 30, 24'000'000'000, 3LL << 29, 64LL << 30, 300001},
                                              {"v100-16gb", "h100-80gb"},
-                                             {{2, 8, "a100-80gb", 512LL << 30}, {2, 4, "a100-80gb", 512LL << 30}}}));
+                                             {{2, 8, "a100-80gb", 512LL << 30},
+                                              {2, 4, "a100-80gb", 512LL << 30, 32, "p", "a|b", "gpu:a100:4"}}}));
+  EXPECT_EQ(
+      config.launch,
+      (LaunchConfig{{"module load cuda"},
+                    {{"NCCL_IB_HCA", "mlx5,x: y"}, {"TOKENIZERS_PARALLELISM", "false"}},
+                    Launcher::mpirun,
+                    {"--mca", "a b"},
+                    {"nsys"},
+                    {{"time", "12:00:00"}, {"mail-type", "END,FAIL"}, {"exclusive", "true"}, {"requeue", "false"}},
+                    2,
+                    0,
+                    90,
+                    30}));
 }
 
 TEST_F(ConfigTest, NullAndAutoLeaveTheDefaults) {
@@ -334,7 +366,13 @@ TEST_F(ConfigTest, RefusesEachMistakeOnceWithItsLineAndRemedy) {
       {"deepspeed: zero3.json", "not supported in this version. Remove it: Ballast shards"},
       {"peft_layers_to_transform: [0]", "not supported"},
       {"plugins: [axolotl.integrations.kd.KDPlugin]", "no plugin is run"},
-      {"cluster: {setup: [module load cuda]}", "cluster.setup: is not supported"},
+      {"cluster: {setup: [export A=hf_0123456789abcdefghijABCDEFGHIJ0123]}",
+       "cluster.setup: holds what looks like a secret"},
+      {"cluster: {env: {HF_TOKEN: x}}", "cluster.env: HF_TOKEN looks like a secret"},
+      {"cluster: {env: {'A;B': x}}", "cluster.env: `A;B` can't name a variable"},
+      {"cluster: {rank_wrapper: apptainer exec a.sif}", "one item for each word"},
+      {"slurm: {'time x': 1}", "slurm: `time x` isn't an option"},
+      {"slurm: {array: 1-4}", "slurm: `array` doesn't suit"},
       {"cluster: {nodes: [{gpu: a10}]}", "cluster.nodes.0.host_memory: is missing"},
       {"load_in_4bit: true", "Add `adapter: lora`"},
       {"lora_model_dir: a/b", "Add `adapter: lora`"},

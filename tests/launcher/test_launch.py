@@ -40,7 +40,7 @@ def wrapped(held, script):
 def test_launch_takes_more_ranks_than_cores_and_passes_on_variables(held):
     script = 'echo "saw $NCCL_DEBUG $UCX_TLS $FI_PROVIDER"; "$@"'
     variables = {"NCCL_DEBUG": "WARN", "UCX_TLS": "all", "FI_PROVIDER": "tcp"}
-    ranks = len(os.sched_getaffinity(0)) + 1 if len(os.sched_getaffinity(0)) < 4 else 3
+    ranks = min(len(os.sched_getaffinity(0)) + 1, 5)
     done = ballast("launch", held.config(**wrapped(held, script)), "-n", ranks, env=variables)
     assert held.check_result() == [ranks] * STEPS
     assert done.stdout == "" and done.stderr.count("step 3/") == 1 and "@ballast" not in done.stderr
@@ -132,7 +132,7 @@ def test_restarts_are_bounded_and_back_off(held):
     ("changes", "status", "message"),
     [
         ({"sequence_len": 2}, 2, "sequence_len"),
-        ({"device": "simulated", "device_memory": "1MiB"}, 3, "job-1.yaml: the job doesn't fit"),
+        ({"device": "simulated", "device_memory": "100KiB"}, 3, "job-1.yaml: the job doesn't fit"),
         ({"learning_rate": 1e30, "warmup_steps": 0}, 1, "isn't finite"),
         ({"cluster": {"rank_wrapper": ["no-such-program"]}}, 2, "can't start no-such-program"),
         ({"cluster": {"rank_wrapper": ["sh", "-c", '"$@" </dev/null', "sh"]}}, 2, "standard input"),

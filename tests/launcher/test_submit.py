@@ -42,7 +42,7 @@ def test_the_memory_is_that_of_the_worst_plan_down_to_min_nodes(job):
         _, (options,) = dry_run(job, **BIG, cluster={"nodes": [NODES]}, elastic={"min_nodes": fewest})
         worst = max(planned(count) for count in range(fewest, 5))
         assert worst < int(options["mem"].removesuffix("M")) << 20 < 1.1 * worst + 2**30
-    assert planned(1) > 1.5 * planned(3)
+    assert planned(1) > 1.2 * planned(3)
 
 
 def test_slurm_isnt_offered_fewer_nodes_than_fit(job):

@@ -46,7 +46,7 @@ class HeldJob(Job):
         )
 
     def wait_until(self, condition):
-        return wait_for(condition, self.all_logs)
+        wait_for(condition, self.all_logs)
 
     def wait_until_held(self):
         self.wait_until(lambda: f'"step":{self.held},' in text_of(self.output / "metrics.jsonl"))
