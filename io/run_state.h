@@ -42,7 +42,7 @@ struct RunState {
   std::vector<std::string> hosts;
   std::vector<Restart> restarts;
   int64_t failures = 0;                       // since the user last started the run
-  int64_t idle_jobs = 0;                      // in a row, that were requeued before they could train
+  int64_t idle_jobs = 0;                      // in a row, that were requeued with no new checkpoint
   std::vector<std::string> sbatch_arguments;  // what a follow-up job needs besides its script
   std::string error;
 };

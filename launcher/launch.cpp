@@ -82,7 +82,7 @@ ExitStatus launch(const Arguments& arguments) {
   Assignment assignment{.config = load_config(arguments.config_source(), ConfigUse::train),
                         .allocation = slurm::Allocation::at_hand(),
                         .fresh = arguments.has("fresh"),
-                        .may_have_fewer_ranks = arguments.has("ranks-per-node")};
+                        .may_have_fewer_ranks = arguments.has("ranks-per-node"), .may_requeue = true};
   assignment.hosts = hosts_for(assignment.config, arguments, assignment.allocation);
   if (const std::optional<std::string> script = arguments.text("follow-up"))
     assignment.follow_up_script = fs::absolute(*script);

@@ -35,6 +35,9 @@ std::optional<Allocation> Allocation::at_hand() {
   if (variable("SLURM_JOB_ID").empty() || variable("SLURM_JOB_NODELIST").empty()) return {};
   Allocation allocation{variable("SLURM_JOB_ID"), number_in("SLURM_RESTART_COUNT"),
                         std::clamp(number_in("SLURM_HET_SIZE"), 1, 128)};
+  // One task has the array's own id, which to Slurm's commands means all of them.
+  if (const std::string task = variable("SLURM_ARRAY_TASK_ID"); !task.empty())
+    allocation.job = fmt::format("{}_{}", variable("SLURM_ARRAY_JOB_ID"), task);
   for (int group = 0; group < allocation.groups; ++group)
     add_group(allocation, group, allocation.groups > 1 ? fmt::format("_HET_GROUP_{}", group) : "");
   return allocation;
@@ -59,6 +62,7 @@ Environment step_environment() {
   Environment environment = own_environment();
   const bool keeps_gpus_per_task = variable("SLURM_TRES_PER_TASK").find("gpu") != std::string::npos;
   std::erase_if(environment, [&](const auto& entry) {
+    if (entry.first == "SLURM_GPUS" || entry.first.starts_with("SLURM_GPUS_HET_")) return true;  // the whole job's
     if (entry.first.starts_with("SLURM_TRES_PER_TASK") && keeps_gpus_per_task) return false;
     return std::ranges::any_of(stale, [&](const char* start) { return entry.first.starts_with(start); });
   });

@@ -19,7 +19,7 @@ Finished call(const Words& words) {
   // Users' own filters and formats.
   std::erase_if(environment, [](const auto& entry) {
     return entry.first.starts_with("SQUEUE_") || entry.first.starts_with("SINFO_") ||
-           entry.first.starts_with("SCANCEL_");
+           entry.first.starts_with("SCANCEL_") || entry.first == "SLURM_TIME_FORMAT";
   });
   try {
     return run_to_end({words, environment}, seconds_to_answer);
@@ -35,19 +35,21 @@ bool is_number(std::string_view text) {
 }  // namespace
 
 std::optional<JobStatus> query_job(const std::string& job) {
-  if (!is_number(job)) return {};
+  if (job.empty() || job.find_first_not_of("0123456789_") != std::string::npos) return {};
   const Finished answer = call({"squeue", "--noheader", "--states=all", "--jobs=" + job,
-                                "--Format=State:24,BatchFlag:8,TimeLeft:24,NodeList:60000"});
+                                "--Format=State:24,BatchFlag:8,TimeLeft:24,PreemptTime:32,NodeList:60000"});
   if (!answer.is_success) return {};
   std::optional<JobStatus> status;
   for (const std::string& line : answer.lines) {
     std::string state;
     std::string batch_flag;
     std::string left;
+    std::string preempted_at;
     std::string nodes;
-    std::istringstream(line) >> state >> batch_flag >> left >> nodes;
+    std::istringstream(line) >> state >> batch_flag >> left >> preempted_at >> nodes;
     if (!is_number(batch_flag)) continue;  // a warning
     if (!status) status = {state, batch_flag != "0", seconds_in(left)};
+    if (preempted_at.find(':') != std::string::npos) status->is_preempted = true;
     if (const auto own = seconds_in(left); own && (!status->seconds_left || own < status->seconds_left))
       status->seconds_left = own;
     for (std::string& node : expand_hosts(nodes, "squeue")) status->nodes.push_back(std::move(node));

@@ -18,6 +18,7 @@ struct JobStatus {
   std::string state;
   bool is_batch = false;
   std::optional<double> seconds_left;
+  bool is_preempted = false;
   std::vector<std::string> nodes;  // of all its components, less those that Slurm knows to be down
 };
 

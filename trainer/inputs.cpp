@@ -41,8 +41,8 @@ Inputs open_inputs(const World& world, const LaunchRequest& request) {
   world.agree([&] { config = load_config(request.source, ConfigUse::train); });
   require_same_on_all(world, config, "other settings", to_yaml(config));
   if (!request.is_supervised) note_launch_settings(config.launch);
-  activity.phase = Phase::preparing;
   const Survey survey(world, config);
+  activity.phase = Phase::preparing;
 
   ModelSources sources;
   int64_t resumed_batch = 0;

@@ -32,6 +32,7 @@ bool is_listed(const fs::path& file) {
 
 int probe(const orders::ForProbe& orders) {
   reports::send(0, reports::Hello{});
+  for (const auto& [name, value] : orders.environment) setenv(name.c_str(), value.c_str(), 1);
   for (const reports::Identity& process : orders.leftovers) {
     if (!is_alive(process)) continue;
     kill(-process.first, SIGKILL);  // a wrapper's children too

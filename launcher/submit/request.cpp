@@ -119,7 +119,14 @@ void add_group(Options& options, const Config& config, const NodeGroup& group, i
   // With a count of tasks, Slurm would give the fewest nodes of a range. The supervisor gives srun those.
   options.erase("ntasks");
   options.erase("ntasks-per-node");
-  if (options.contains("gpus-per-task")) options["ntasks-per-node"] = std::to_string(group.gpus);
+  // These two can't follow a range of nodes either.
+  for (const char* name : {"gpus", "gpus-per-task"}) {
+    if (!has_any(options, {name})) continue;
+    const std::string type = options[name].substr(0, options[name].rfind(':') + 1);
+    options["gpus-per-node"] = fmt::format("{}{}", type, group.gpus);
+    options.erase(name);
+    log::info("slurm.{} becomes --gpus-per-node={}, one for each rank.", name, options["gpus-per-node"]);
+  }
   if (group.cpus || !has_any(options, {"mincpus", "cpus-per-gpu"}))
     options.try_emplace("mincpus", std::to_string(cpus_for(config, group, options)));
 }

@@ -161,6 +161,8 @@ ExitStatus submit(const Arguments& arguments) {
   if (fresh && is_dry_run)
     throw InputError("ballast submit: --fresh moves the old run aside now, which --dry-run doesn't. Use one of them.");
   Config config = load_config(arguments.config_source(), ConfigUse::train);
+  for (const auto& [name, value] : config.launch.env)  // so as to fill the caches that the ranks will read
+    if (name.starts_with("HF_") || name == "XDG_CACHE_HOME") setenv(name.c_str(), value.c_str(), 1);
   const std::vector<NodeGroup> groups = node_groups_of(config);
   check_groups(config, groups);
   Hardware hardware = settle_hardware(config, groups);
@@ -208,7 +210,8 @@ ExitStatus submit(const Arguments& arguments) {
   require_no_job(config.output_dir);
   require_none_queued(config.output_dir, RunState::read(config.output_dir));
   check_resumable(completed, fresh, fetch_and_prepare(config, model, arguments.has("prepare-in-job")));
-  script.exports["HF_HUB_OFFLINE"] = "1";
+  const auto may_move_cache = [](const std::string& line) { return line.find("HF_") != std::string::npos || line.find("XDG_") != std::string::npos; };
+  if (std::ranges::none_of(config.launch.setup, may_move_cache)) script.exports["HF_HUB_OFFLINE"] = "1";
   const std::string id = enqueue(config.output_dir, JobFiles(config, script, groups), fresh);
   log::info("Submitted job {}. Follow it with: ballast status {}", id, slurm::shell_word(text_of(config.output_dir)));
   fmt::print("{}\n", id);

@@ -14,6 +14,7 @@ namespace {
 
 constexpr double longest_wait_for_greeting = 60;
 constexpr double longest_wait_for_findings = 120;
+constexpr int most_probes_at_once = 128;
 constexpr size_t longest_trouble = 600;
 
 std::string summary_of(const std::vector<Host>& hosts) {
@@ -24,10 +25,10 @@ std::string summary_of(const std::vector<Host>& hosts) {
 
 }  // namespace
 
-HostPool::HostPool(HostSource source, const Starter& starter, fs::path mark)
+HostPool::HostPool(HostSource source, const Starter& starter, orders::ForProbe questions)
     : source_(std::move(source)),
       starter_(starter),
-      mark_(std::move(mark)),
+      questions_(std::move(questions)),
       hostfile_state_(summary_of(source_.hosts)) {
   for (const Host& host : source_.hosts) members_.push_back({host});
 }
@@ -38,8 +39,19 @@ void HostPool::ask(Member& member) {
   member.findings.reset();
   member.has_greeted = false;
   member.decoder = {};
-  member.since_asked = {};
-  member.probe = starter_.start_probe(member.host, {mark_, member.leftovers});
+  member.is_due = true;
+}
+
+void HostPool::start_probes() {
+  std::erase_if(dismissed_, [](const auto& step) { return step->process().ending().has_value(); });
+  auto running = std::ssize(dismissed_) + std::ranges::count_if(members_, [](const Member& it) { return it.probe != nullptr; });
+  for (Member& member : members_) {
+    if (!member.is_due || running++ >= most_probes_at_once) continue;
+    member.is_due = false;
+    member.since_asked = {};
+    questions_.leftovers = member.leftovers;
+    member.probe = starter_.start_probe(member.host, questions_);
+  }
 }
 
 void HostPool::dismiss_probe(Member& member) {
@@ -66,6 +78,8 @@ void HostPool::listen(Member& member, double patience) {
   const bool is_late = member.since_asked.seconds() > (member.has_greeted ? longest_wait_for_findings : patience);
   if (!member.findings && !has_ended && !is_late) return;
   if (member.findings) member.leftovers.clear();
+  if (member.findings && source_.device.value_or(DeviceKind::cuda) == DeviceKind::cuda)
+    member.most_gpus = std::max(member.most_gpus, member.findings->gpus);
   dismiss_probe(member);
   member.since_asked = {};
   member.is_new = false;
@@ -79,8 +93,9 @@ void HostPool::ask_all(size_t enough, const std::function<bool()>& may_wait) {
   }
   // A first login may be slow.
   const double least_patience = first_request_.empty() ? 15 : 3;
-  const auto is_asking = [](const Member& member) { return member.probe != nullptr; };
+  const auto is_asking = [](const Member& member) { return member.is_due || member.probe; };
   while (std::ranges::any_of(members_, is_asking) && may_wait()) {
+    start_probes();
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
     double slowest = 0;
     for (const Member& member : members_) slowest = std::max(slowest, member.greeting_seconds);
@@ -142,13 +157,13 @@ void HostPool::follow_hostfile() {
 }
 
 void HostPool::tend() {
-  std::erase_if(dismissed_, [](const auto& step) { return step->process().ending().has_value(); });
   follow_hostfile();
+  start_probes();
   for (Member& member : members_) {
     listen(member, longest_wait_for_greeting / 4);
     // A host that comes and goes costs two restarts each time.
     const double pause = std::min(600.0, (source_.slurm_job.empty() ? 1 : 15) * std::exp2(member.losses));
-    if (member.is_up() || member.is_shunned || member.probe || member.since_asked.seconds() < pause) continue;
+    if (member.is_up() || member.is_shunned || member.probe || member.is_due || member.since_asked.seconds() < pause) continue;
     // Slurm never gives back a node that it has taken out of a job.
     const std::optional<slurm::JobStatus> job = slurm::query_job(source_.slurm_job);
     member.is_shunned = job && std::ranges::count(job->nodes, member.host.name) == 0;
@@ -193,6 +208,7 @@ std::string HostPool::absences() const {
   for (const Member& member : members_) {
     if (member.is_up()) continue;
     std::string reason = member.findings ? "can't see output_dir" : "doesn't answer";
+    if (member.has_lost_gpu()) reason = "has lost a GPU";
     if (member.is_shunned) reason = "is left out";
     text += fmt::format("\n  {} {}{}{}", member.host.name, reason, member.trouble.empty() ? "" : ":", member.trouble);
   }

@@ -20,8 +20,7 @@ struct HostSource {
 // Knows which hosts answer, by starting a probe on each in the way that ranks are started.
 class HostPool {
  public:
-  // `mark` is a file in the run's folder, which a host must see.
-  HostPool(HostSource source, const Starter& starter, fs::path mark);
+  HostPool(HostSource source, const Starter& starter, orders::ForProbe questions);
 
   // Asks all hosts, and waits while `may_wait` allows. One that is slow holds up the others only briefly, as long as
   // `enough` have answered.
@@ -56,11 +55,15 @@ class HostPool {
     double greeting_seconds = 0;  // how long that took when it last did
     int losses = 0;
     bool is_new = false;
+    bool is_due = false;  // to be asked, when there is room for another probe
+    int most_gpus = 0;
 
-    bool is_up() const { return findings && findings->sees_run_folder && !is_shunned; }
+    bool has_lost_gpu() const { return findings && findings->gpus < most_gpus; }
+    bool is_up() const { return findings && findings->sees_run_folder && !has_lost_gpu() && !is_shunned; }
   };
 
   void ask(Member& member);
+  void start_probes();
   void listen(Member& member, double patience);
   void dismiss_probe(Member& member);
   void follow_hostfile();
@@ -69,7 +72,7 @@ class HostPool {
 
   HostSource source_;
   const Starter& starter_;
-  fs::path mark_;
+  orders::ForProbe questions_;
   std::vector<Member> members_;
   std::list<std::unique_ptr<Step>> dismissed_;
   Placement first_request_;

@@ -15,10 +15,11 @@ constexpr double longest_margin = 60;
 
 }  // namespace
 
-SlurmJob::SlurmJob(const std::optional<slurm::Allocation>& allocation, fs::path run_folder, fs::path follow_up_script)
+SlurmJob::SlurmJob(const std::optional<slurm::Allocation>& allocation, fs::path run_folder, fs::path follow_up_script, bool may_requeue)
     : id_(allocation ? allocation->job : ""),
       run_folder_(std::move(run_folder)),
       follow_up_script_(std::move(follow_up_script)),
+      may_requeue_(may_requeue),
       is_batch_(allocation && variable("ENVIRONMENT") == "BATCH") {
   ask_for_time();
 }
@@ -41,13 +42,23 @@ bool SlurmJob::is_time_up(double seconds_to_stop) {
   return seems_so();
 }
 
-bool SlurmJob::is_past_limit() const { return seconds_left_ && *seconds_left() < 2; }
+bool SlurmJob::is_at_limit() const { return seconds_left_ && *seconds_left() < margin_ / 6; }
+
+bool SlurmJob::is_preempted() {
+  if (!is_preempted_) {
+    const std::optional<slurm::JobStatus> job = slurm::query_job(id_);
+    is_preempted_ = job && job->is_running() && job->is_preempted;
+    since_asked_ = {};
+    if (job && job->is_running()) seconds_left_ = job->seconds_left;  // the end of the grace time
+  }
+  return *is_preempted_;
+}
 
 void SlurmJob::post_watchdog(const Starter& starter, const Placement& nodes) {
   const std::string own = variable("SLURMD_NODENAME");
   const bool is_posted =
       watchdog_ && !watchdog_->process().ending() && std::ranges::count(nodes, watchdog_host_, &Host::name) > 0;
-  if (!is_batch_ || own.empty() || is_posted) return;
+  if (!can_requeue() || own.empty() || is_posted) return;
   if (watchdog_) watchdog_->process().terminate();
   former_watchdog_ = std::exchange(watchdog_, nullptr);
   const auto other = std::ranges::find_if(nodes, [&](const Host& node) { return node.name != own; });
@@ -66,7 +77,7 @@ void SlurmJob::tend_watchdog() {
 }
 
 bool SlurmJob::hand_over(RunState& state) {
-  return is_batch_ && slurm::hand_over(id_, follow_up_script_, run_folder_, state);
+  return can_requeue() && slurm::hand_over(id_, follow_up_script_, run_folder_, state);
 }
 
 }  // namespace ballast

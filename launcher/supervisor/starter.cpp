@@ -154,6 +154,7 @@ std::unique_ptr<Step> Starter::mpirun(const Placement& placement, const std::str
   std::string hostfile;
   for (const Host& host : placement) hostfile += fmt::format("{} slots={}\n", host.name, host.tasks);
   Words words{mpirun_program(), "-n", std::to_string(rank_count(placement)), "--stdin", "none"};
+  if (geteuid() == 0) words.emplace_back("--allow-run-as-root");  // as everyone is in a container
   if (!leaves_binding()) words = words + Words{"--bind-to", "none"};
   if (!has_option({"--map-by", "-map-by"})) words = words + Words{"--map-by", "slot"};
   words = words + forwarding(environment) + config_.launcher_args + helper(role);

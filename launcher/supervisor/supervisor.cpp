@@ -45,6 +45,11 @@ fs::path make_mark(checkpoint::Claim& claim) {
 
 fs::path frozen_file(const Config& config) { return launch_folder(config.output_dir) / "frozen.yaml"; }
 
+fs::path newest_checkpoint(const Config& config) {
+  const std::vector<fs::path> checkpoints = checkpoint::list_checkpoints(config.output_dir);
+  return checkpoints.empty() ? fs::path() : checkpoints.front();
+}
+
 bool is_same(const Placement& a, const Placement& b) { return hosts_of_ranks(a) == hosts_of_ranks(b); }
 
 }  // namespace
@@ -54,10 +59,11 @@ Supervisor::Supervisor(Assignment assignment)
       config_(assignment_.config),
       claim_(config_.output_dir, {}, check_folder(assignment_), checkpoint::supervisor_claims_name),
       state_(RunState::read(config_.output_dir)),
-      job_(assignment_.allocation, config_.output_dir, assignment_.follow_up_script),
+      job_(assignment_.allocation, config_.output_dir, assignment_.follow_up_script, assignment_.may_requeue),
       starter_(config_.launch, assignment_.hosts.slurm_job.empty() ? std::nullopt : assignment_.allocation),
-      pool_(assignment_.hosts, starter_, make_mark(claim_)) {
+      pool_(assignment_.hosts, starter_, {make_mark(claim_), config_.launch.env}) {
   take_over_state();
+  first_checkpoint_ = newest_checkpoint(config_);
   make_folders(log_folder(config_.output_dir));
   log::copy_to(log_folder(config_.output_dir) / "launch.log");
 }
@@ -71,15 +77,15 @@ void Supervisor::take_over_state() {
           text_of(config_.output_dir), state_.slurm_job);
   }
   const bool is_requeued = is_own_job && assignment_.allocation->requeues > 0;
-  if (is_requeued && state_.fresh_job == job_.id()) assignment_.fresh = false;
+  const bool is_handed_over = is_own_job && state_.stage == Stage::queued;
+  if ((is_requeued || is_handed_over) && !state_.fresh_job.empty()) assignment_.fresh = false;
   if (is_requeued && state_.stage != Stage::queued) {
     const bool was_warned = state_.stage >= Stage::stopping;
     state_.add_restart(was_warned ? "Slurm requeued the job" : "Slurm requeued the job, with no warning", !was_warned);
-  } else if (!is_own_job || state_.stage != Stage::queued) {
-    state_ = {.step = state_.step, .total_steps = state_.total_steps, .restarts = state_.restarts};
+  } else if (!is_handed_over) {
+    state_ = assignment_.fresh ? RunState() : RunState{.step = state_.step, .total_steps = state_.total_steps, .restarts = state_.restarts};
     withdraw_stop_request(config_.output_dir);
   }
-  if (assignment_.fresh) state_ = {.failures = state_.failures, .sbatch_arguments = state_.sbatch_arguments};
   state_.slurm_job = job_.id();
   state_.error.clear();
 }
@@ -90,7 +96,7 @@ ExitStatus Supervisor::run() {
   on_stop_signals(note_signal);
   record(Stage::starting);
   try {
-    if (state_.failures > config_.launch.max_restarts)
+    if (state_.failures > config_.launch.max_restarts && !state_.restarts.empty())
       throw Failure("{}. That is failure {}, and elastic.max_restarts is {}. Start the run again to resume it.",
                     state_.restarts.back().cause, state_.failures, config_.launch.max_restarts);
     find_hosts();
@@ -114,6 +120,10 @@ void Supervisor::find_hosts() {
   if (const std::vector<std::string> blind = pool_.blind_hosts(); !blind.empty())
     throw InputError("{}: output_dir: {} can't see {}. Choose a folder on a file system that all hosts share.",
                      text_of(config_.file), fmt::join(blind, ", "), text_of(config_.output_dir));
+  if (pool_.first_request().empty() && job_.can_requeue()) {
+    want_stop(Stop::requeue, "nodes that answer:" + pool_.absences());
+    return;
+  }
   if (pool_.first_request().empty() || (!job_.can_requeue() && pool_.placement().size() < least))
     throw Failure("Too few hosts answer {}, with elastic.min_nodes at {}:{}", starter_.name(), least, pool_.absences());
   if (const std::string absences = pool_.absences(); !absences.empty()) log::warning("Going on without:{}", absences);
@@ -151,11 +161,12 @@ void Supervisor::want_stop(Stop stop, std::string reason) {
   if (stop_ > Stop::resize) record(Stage::stopping);
 }
 
-// After TERM, Slurm has cancelled the job or requeues it by itself, unless the time has run out.
 void Supervisor::want_stop_for(int signal) {
   if (signal == SIGUSR1 || signal == SIGUSR2) {
     want_stop(Stop::requeue, signal == SIGUSR1 ? "SIGUSR1" : "SIGUSR2");
-  } else if (signal == SIGTERM && job_.is_past_limit()) {
+  } else if (signal == SIGTERM && job_.is_preempted()) {
+    want_stop(Stop::requeue, "pre-emption");
+  } else if (signal == SIGTERM && job_.is_at_limit()) {
     want_stop(Stop::requeue, "the time limit");
   } else {
     want_stop(Stop::for_good, fmt::format("signal {} ({})", signal, strsignal(signal)));
@@ -282,6 +293,10 @@ Verdict Supervisor::watch(Attempt& attempt) {
     // Ranks that haven't trained have nothing to save, but the news that they have may be on its way.
     if (stop_ == Stop::at_once || (!monitor.has_trained() && since_stop->seconds() > 1))
       return {Kind::cut_short, ExitStatus::stopped};
+    if (stop_ == Stop::requeue && job_.is_at_limit()) {
+      log::warning("There is no time left to wait for the checkpoint. The one before it stands.");
+      return {Kind::cut_short, ExitStatus::stopped};
+    }
     if (monitor.has_trained()) attempt.ask_to_stop();
   }
 }
@@ -300,7 +315,7 @@ void Supervisor::recover_from(Verdict failure) {
     return;
   }
   if (!lost.empty() && failure.kind != Kind::finished)
-    failure = {Kind::interference, ExitStatus::failed, fmt::format("{} stopped answering", fmt::join(lost, ", "))};
+    failure = {Kind::interference, ExitStatus::failed, fmt::format("{} stopped answering", fmt::join(lost, ", ")), "", pool_.absences()};
 
   const bool has_shrunk =
       rank_count(attempt.placement()) < rank_count(proven_.empty() ? pool_.first_request() : proven_);
@@ -309,8 +324,7 @@ void Supervisor::recover_from(Verdict failure) {
     too_few_ = attempt.placement();
     return;
   }
-  if (monitor.furthest_phase() == Phase::starting && proven_.empty() && failure.kind != Kind::interference &&
-      failure.kind != Kind::rank_error && starter_.fall_back_to_mpirun()) {
+  if (monitor.furthest_phase() == Phase::starting && proven_.empty() && (failure.kind == Kind::crash || failure.kind == Kind::stall) && starter_.fall_back_to_mpirun()) {
     log::warning("MPI didn't start under srun, so mpirun is tried: {}{}", failure.cause, failure.last_words);
     return;
   }
@@ -345,9 +359,9 @@ ExitStatus Supervisor::finish_stop() {
   record_summary(ExitStatus::stopped, "");
   tend();  // a cancellation may have come since the warning
   if (stop_ == Stop::requeue && job_.can_requeue()) {
-    state_.idle_jobs = proven_.empty() ? state_.idle_jobs + 1 : 0;
+    state_.idle_jobs = newest_checkpoint(config_) == first_checkpoint_ ? state_.idle_jobs + 1 : 0;
     if (state_.idle_jobs >= most_idle_jobs)
-      throw Failure("{} jobs in a row have stopped before their first step, the last for {}. Ask Slurm for more.",
+      throw Failure("{} jobs in a row have stopped with no new checkpoint, the last for {}. Ask Slurm for more.",
                     state_.idle_jobs, stop_reason_);
     state_.add_restart("requeued for " + stop_reason_, false);
     if (job_.hand_over(state_)) return ExitStatus::stopped;

@@ -14,5 +14,5 @@
 srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" ballast train "$1"
 status=$?
 # `ballast stop` brings 75 too, so end this job with scancel.
-((status != 75)) || scontrol requeue "$SLURM_JOB_ID"
+((status != 75)) || scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
 exit $status

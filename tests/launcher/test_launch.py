@@ -214,5 +214,6 @@ def test_stop_and_status_work_however_the_run_was_started(held, starter):
 def test_a_bare_train_starts_a_rank_for_each_visible_gpu(held):
     """NVML is a stand-in, so the ranks find no GPU, and refuse to fall back to the CPU."""
     env = {"LD_LIBRARY_PATH": str(places.probe("stand_ins")), "CUDA_VISIBLE_DEVICES": "4,5,7"}
+    env |= {"OMPI_ALLOW_RUN_AS_ROOT": "0"}
     shown = ballast("train", held.config(device="auto"), env=env, status=2).stderr
     assert "Starting 3 ranks" in shown and shown.count("error:") == 1

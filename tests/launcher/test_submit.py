@@ -57,6 +57,11 @@ def test_slurm_isnt_offered_fewer_nodes_than_fit(job):
         )
 
 
+def test_gpus_for_each_task_dont_cost_the_range_of_nodes(job):
+    _, (options,) = dry_run(job, cluster={"nodes": [NODES]}, slurm={"gpus-per-task": "a100:1"})
+    assert (options["nodes"], options["gpus-per-node"]) == ("1-4", "a100:2") and "ntasks-per-node" not in options
+
+
 def test_without_cluster_the_nodes_are_like_this_machine(job):
     script, (options,) = dry_run(job, slurm={"nodes": 3, "ntasks-per-node": 2, "cpus-per-task": 5})
     assert (options["nodes"], options["mincpus"]) == ("1-3", "10") and "--ranks-per-node 2 " in script

@@ -68,11 +68,36 @@ def test_the_time_limits_signal_brings_a_save_and_a_requeue_or_a_follow_up_job(c
     assert may_requeue or cluster.job_field(number, "ExitCode") == "75:0"
 
 
-def test_the_supervisor_stops_before_the_time_limit_by_its_own_clock(cluster, held):
-    submit_and_hold(cluster, held, slurm={"time": 1, "signal": False})
+def test_a_preempted_job_saves_in_its_grace_time_and_is_requeued(cluster, held):
+    submit_and_hold(cluster, held)
+    cluster.run("sbatch", "--partition=urgent", "-N3", "--exclusive", "--output=/dev/null", "--wrap=true")
     release_once_told(held)
+    finish(held)
+    assert held.causes() == ["requeued for pre-emption"]
+
+
+def test_the_supervisor_watches_the_time_limit_itself_and_requeues_even_if_the_save_hangs(cluster, held):
+    submit_and_hold(cluster, held, slurm={"time": 1, "signal": False})
+    held.wait_for_log("no time left")
+    assert "told to stop" in text_of(held.output / "logs/rank-00000.log")
+    held.release()
     assert finish(held) == [3] * STEPS
     assert held.causes() == ["requeued for the time limit"]
+
+
+def test_a_task_of_an_array_hands_over_only_itself_and_its_follow_up_isnt_fresh(cluster, held):
+    held.hold(5)
+    script = held.folder / "own.sbatch"
+    launch = f"exec ballast launch {held.config(device='simulated')} --fresh --follow-up {script}"
+    lines = ["#!/bin/bash", "#SBATCH -N2 --gpus=4 --no-requeue -o /dev/null", '[ "$SLURM_ARRAY_TASK_ID" = 0 ] && exec sleep 200', launch]
+    script.write_text("\n".join(lines))
+    number = cluster.run("sbatch", "--parsable", "--array=0-1", "--nodes=1", "--gpus=1", script).stdout.strip()
+    held.wait_until_held()
+    assert held.state()["slurm_job"] == f"{number}_1"
+    cluster.run("scancel", "--batch", "--signal=USR1", f"{number}_1")
+    release_once_told(held)
+    assert finish(held)[-1] == 2
+    assert held.log.count("step 1/") == 1 and cluster.job_field(f"{number}_0", "JobState") == "RUNNING"
 
 
 @pytest.mark.parametrize("by", ["scancel", "ballast stop"])
