@@ -10,6 +10,9 @@ dependencies:
   - peft=0.18
   - h5py=3.16
   - jinja2=3.1
+  - pyarrow=24
+  - sentencepiece=0.2
+  - protobuf=6
   - pytest=9.1
   - pytest-xdist=3
   - clang-tools=22.1.0

@@ -22,6 +22,8 @@ dependencies:
   - yaml-cpp=0.8
   - nlohmann_json=3.12
   - simdjson=4.6
+  - libparquet=24
+  - zlib=1
   - libcurl=8
   - openssl=3
   - pcre2=10.47

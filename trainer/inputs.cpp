@@ -2,7 +2,7 @@
 
 #include "checkpoint/start.h"
 #include "io/activity.h"
-#include "io/data/generation_config.h"
+#include "io/data/vocabulary.h"
 #include "io/log.h"
 #include "trainer/plan/advice.h"
 
@@ -24,14 +24,6 @@ void note_launch_settings(const LaunchConfig& launch) {
     log::info(
         "`slurm`, `elastic`, and all of `cluster` but `env`, are for `ballast submit` and `ballast launch`: they have "
         "no effect here.");
-}
-
-checkpoint::Attachments attachments_of(const DataConfig& data, const fs::path& model_folder) {
-  checkpoint::Attachments attachments{.model_folder = model_folder};
-  if (!data.chat_template_jinja.empty()) attachments.model_files["chat_template.jinja"] = data.chat_template_jinja;
-  if (std::string text = generation_config(data, model_folder); !text.empty())
-    attachments.model_files["generation_config.json"] = std::move(text);
-  return attachments;
 }
 
 }  // namespace
@@ -76,7 +68,8 @@ Inputs open_inputs(const World& world, const LaunchRequest& request) {
   world.on_first([&] {
     inputs->base_fingerprint = inputs->weights.base().fingerprint();
     open_data();
-    inputs->attachments = attachments_of(config.data, sources.model);
+    inputs->attachments = {.model_folder = sources.model,
+                           .model_files = trained_model_files(config.data, sources.model)};
   });
   world.agree([&] {
     if (!world.is_first()) open_data();

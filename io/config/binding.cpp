@@ -1,5 +1,7 @@
 #include "io/config/binding.h"
 
+#include <glob.h>
+
 #include <cmath>
 
 #include "io/error.h"
@@ -73,6 +75,22 @@ Codec<std::string> template_or_its_file() { return textual(read_template, "templ
 
 Codec<std::string> input_path() {
   return textual([](const Value& value) { return read_input_path(value, false); }, "path");
+}
+
+Codec<std::string> data_path() {
+  const auto read = [](const Value& value) {
+    std::string path = read_input_path(value, false);
+    if (fs::path(path).is_absolute() || path.find_first_of("*?[") == std::string::npos) return path;
+    // A pattern is tried where a file would be, and stays in the first place where it matches.
+    for (const fs::path& folder : {fs::current_path(), value.place.origin->folder}) {
+      glob_t matches{};
+      const bool is_found = glob((folder / path).c_str(), GLOB_NOSORT, nullptr, &matches) == 0;
+      globfree(&matches);
+      if (is_found) return text_of(folder / path);
+    }
+    return text_of(fs::absolute(path));
+  };
+  return textual(read, "path");
 }
 
 Codec<std::string> folder_or_hub_name() {

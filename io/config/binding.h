@@ -76,6 +76,7 @@ Codec<int64_t> size();
 Codec<std::string> text();
 Codec<std::string> output_path();
 Codec<std::string> input_path();
+Codec<std::string> data_path();  // which may also be a pattern, or a name on the hub
 Codec<std::string> folder_or_hub_name();
 Codec<std::string> template_or_its_file();
 

@@ -14,12 +14,27 @@ namespace ballast {
 template <typename T>
 using Auto = std::optional<T>;
 
+// Axolotl's user-defined instruction format: `type` as a mapping. What is empty has Axolotl's default.
+struct PromptFormat {
+  std::string system_prompt;
+  std::string system_format;
+  std::string field_system;
+  std::string field_instruction;
+  std::string field_input;
+  std::string field_output;
+  std::string format;
+  std::string no_input_format;
+
+  bool operator==(const PromptFormat&) const = default;
+};
+
 struct DatasetConfig {
-  enum class Type { pretokenized, chat_template };
+  enum class Type { pretokenized, chat_template, sharegpt, alpaca, dolly, completion, custom };
+  enum class FileType { json, csv, parquet, text };
   // Which end-of-turn tokens are trained: those of the trained turns, all, only the last one, or none.
   enum class TrainOnEos { turn, all, last, none };
 
-  fs::path path;
+  fs::path path;  // a file, a folder, a pattern, or a name on the hub
   Type type = Type::pretokenized;
   std::string field_messages = "messages";
   std::string field_tools = "tools";
@@ -27,11 +42,32 @@ struct DatasetConfig {
   std::string message_field_content = "content";
   std::vector<std::string> roles_to_train = {"assistant"};
   TrainOnEos train_on_eos = TrainOnEos::turn;
+  // Of these, what is empty has its default.
+  std::string chat_template;                   // a name, as in DataConfig; also `conversation`
+  std::string chat_template_jinja;             // the template's text
+  std::map<std::string, std::string> role_of;  // `roles`: from a name in the records to the role that it means
+  std::optional<bool> drop_system_message;
+  std::string field;  // of a completion's text
+  PromptFormat prompt;
+  std::vector<std::string> data_files;  // files or patterns, within `path`
+  std::optional<FileType> file_type;    // ds_type
+  std::string name;                     // of a subset
+  std::string revision;
+  std::string split;  // such as "train[:20%]"
 
   bool operator==(const DatasetConfig&) const = default;
 };
 
 using TrainOnEos = DatasetConfig::TrainOnEos;
+
+// To the model's tokenizer, in this order.
+struct TokenChanges {
+  std::map<std::string, std::string> special;  // by name, such as pad_token
+  std::vector<std::string> additional_special;
+  std::vector<std::string> added;  // `tokens`
+
+  bool operator==(const TokenChanges&) const = default;
+};
 
 struct DataConfig {
   std::vector<DatasetConfig> datasets;
@@ -44,6 +80,11 @@ struct DataConfig {
   std::string chat_template_jinja;          // the template's text; empty is the model's own
   fs::path prepared_path;                   // empty is the default cache
   std::optional<int64_t> processes;         // empty is every core
+  std::string chat_template;                // one of Axolotl's names; empty is tokenizer_default
+  std::vector<DatasetConfig> test_datasets;
+  TokenChanges tokens;
+
+  bool has_validation() const { return val_set_size > 0 || !test_datasets.empty(); }
 
   bool operator==(const DataConfig&) const = default;
 };
@@ -78,6 +119,10 @@ struct OptimizerConfig {
   double cosine_min_lr_ratio = 0;
   std::optional<int64_t> warmup_steps;
   std::optional<double> warmup_ratio;
+  // DeepSpeed's schedules, which count steps in their own way, and never fall below the rate that they start from.
+  enum class Warmup { deepspeed_linear, deepspeed_log };
+  std::optional<Warmup> warmup_type;
+  std::optional<double> warmup_min_lr;
 
   bool operator==(const OptimizerConfig&) const = default;
 };
@@ -105,6 +150,8 @@ struct LoopConfig {
   bool load_best_model_at_end = false;
   std::optional<int64_t> early_stopping_patience;
   std::string resume_from;  // resume_from_checkpoint
+  std::optional<double> loss_watchdog_threshold;
+  int64_t loss_watchdog_patience = 3;
 
   bool operator==(const LoopConfig&) const = default;
 };

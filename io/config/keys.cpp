@@ -6,80 +6,12 @@ namespace ballast::config {
 namespace {
 
 using enum Role;
-using Keys = std::vector<Key>;
 
 constexpr double tiny = std::numeric_limits<double>::min();
 constexpr Range positive{tiny, 1e9, "above 0"};
 constexpr Range not_negative{0, 1e30, "of at least 0"};
 constexpr Range share{0, 1, "from 0 to 1"};
 constexpr Range below_one{0, 1 - 1e-12, "from 0 to below 1"};
-
-void add(Keys& keys, std::string_view names, Role role, Binding binding, std::string_view note) {
-  keys.push_back({names, role, std::move(binding), note});
-}
-
-template <typename Item>
-void add_list(Keys& keys, std::string_view name, std::vector<Item>& items, Keys (*keys_of)(Item&),
-              std::string_view note) {
-  const auto item_keys = [&items, keys_of](size_t index) {
-    if (index >= items.size()) items.resize(index + 1);
-    return keys_of(items[index]);
-  };
-  Item example;
-  const std::string form = "list of items like `- " + std::string(keys_of(example).front().name()) + ": ...`";
-  keys.push_back({name, honoured, {.form = form}, note, item_keys, items.size()});
-}
-
-// For a key that has only one supported value, and so needs no member.
-Binding only(std::string_view spellings) {
-  const Codec<int> codec = choice_by_index({spellings});
-  return {[read = codec.read](const Value& value) { read(value); }, [] { return ""; }, codec.form};
-}
-
-Binding dataset_type(DatasetConfig::Type& type) {
-  return {[&type](const Value& value) {
-            if (!is_one_of(value, "chat_template")) {
-              reject(value,
-                     "chat_template for records of `messages`, or no type for records of `input_ids` and `labels`: "
-                     "other types are not supported in this version");
-            }
-            type = DatasetConfig::Type::chat_template;
-          },
-          [&type] { return type == DatasetConfig::Type::chat_template ? "chat_template" : ""; }, "chat_template"};
-}
-
-Codec<TemplateSource> template_source() {
-  auto codec = choice<TemplateSource>({"tokenizer_default", "jinja"});
-  codec.read = [read = codec.read](const Value& value) {
-    if (!is_one_of(value, "tokenizer_default jinja")) {
-      reject(value,
-             "tokenizer_default for the model's own template, or give one as `chat_template_jinja`: named templates "
-             "are not supported in this version");
-    }
-    return read(value);
-  };
-  return codec;
-}
-
-Keys dataset_keys(DatasetConfig& set) {
-  Keys keys;
-  add(keys, "path", honoured, held_in(set.path, input_path()), "The data, on disk. Required.");
-  add(keys, "type", result, dataset_type(set.type), "Without one, records hold `input_ids` and `labels`.");
-  add(keys, "field_messages", result, held_in(set.field_messages, text()), "The field with a record's turns.");
-  add(keys, "field_tools", result, held_in(set.field_tools, text()), "The field with its tools.");
-  add(keys, "message_field_role message_property_mappings.role", result, held_in(set.message_field_role, text()),
-      "The field with a turn's speaker.");
-  add(keys, "message_field_content message_property_mappings.content", result,
-      held_in(set.message_field_content, text()), "The field with a turn's text.");
-  add(keys, "roles_to_train", result, listed_in(set.roles_to_train, text(), "[]"), "Whose turns are learnt.");
-  add(keys, "train_on_eos", result, held_in(set.train_on_eos, choice<TrainOnEos>({"turn", "all", "last", "none"})),
-      "Which end-of-turn tokens are learnt.");
-  add(keys, "chat_template", honoured, only("tokenizer_default"), "The model's own template.");
-  add(keys, "ds_type", honoured, only("json"), "The format of the file.");
-  add(keys, "split", honoured, only("train"), "The whole file is used.");
-  add_other_keys(keys, Scope::dataset);
-  return keys;
-}
 
 Keys node_group_keys(NodeGroup& group) {
   Keys keys;
@@ -133,27 +65,6 @@ void add_adapter_keys(Keys& keys, Draft& draft) {
       "An adapter to start from. It supplies the rank, alpha and targets that are unset.");
 }
 
-void add_data_keys(Keys& keys, Draft& draft) {
-  DataConfig& data = draft.config.data;
-  add_list(keys, "datasets", data.datasets, dataset_keys, "What to train on. `plan` does without.");
-  add(keys, "sequence_len", result, held_in(data.sequence_len, integer(2)),
-      "Tokens a row; longer samples are dropped.");
-  add(keys, "sample_packing", result, held_in(data.sample_packing, flag()), "Fills each row with several samples.");
-  add(keys, "eval_sample_packing", honoured, held_in(data.eval_sample_packing, flag()),
-      "The same for evaluation. Follows `sample_packing`.");
-  add(keys, "shuffle shuffle_merged_datasets", result, held_in(data.shuffle, flag()), "False keeps file order.");
-  add(keys, "val_set_size", result, held_in(data.val_set_size, count_or_share()), "Samples kept for evaluation.");
-  add(keys, "train_on_inputs", result, held_in(data.train_on_inputs, flag()), "Learns the prompts too.");
-  add(keys, "chat_template", honoured, held_in(draft.chat_template, template_source()),
-      "Named templates are not supported in this version.");
-  add(keys, "chat_template_jinja", result, held_in(data.chat_template_jinja, template_or_its_file()),
-      "Replaces the model's own template.");
-  add(keys, "dataset_prepared_path", honoured, held_in(data.prepared_path, output_path()),
-      "Where prepared data is kept, in place of the user's cache.");
-  add(keys, "dataset_num_proc dataset_processes", honoured, held_in(data.processes, integer(1, 4096)),
-      "Threads that prepare data; every core if unset.");
-}
-
 void add_optimizer_keys(Keys& keys, OptimizerConfig& optimizer) {
   const auto kinds = choice<OptimizerConfig::Kind>(
       {"adamw_torch adamw adamw_torch_fused adamw_hf adamw_apex_fused adamw_torch_xla paged_adamw_32bit",
@@ -172,6 +83,10 @@ void add_optimizer_keys(Keys& keys, OptimizerConfig& optimizer) {
       "Where `cosine` ends, as a share of the learning rate.");
   add(keys, "warmup_steps", result, held_in(optimizer.warmup_steps, integer(0)), "The length of the warm-up.");
   add(keys, "warmup_ratio", result, held_in(optimizer.warmup_ratio, number(share)), "Or its share of all the steps.");
+  add(keys, "warmup_type", result,
+      held_in(optimizer.warmup_type, choice<OptimizerConfig::Warmup>({"deepspeed_linear", "deepspeed_log"})),
+      "Follows DeepSpeed's WarmupLR, with `constant_with_warmup`, or WarmupDecayLR, with `linear`.");
+  add(keys, "warmup_min_lr", result, held_in(optimizer.warmup_min_lr, number(not_negative)), "Where those two start.");
 }
 
 // transformers' own argument may be true, for the newest checkpoint, which is what happens anyway.
@@ -211,6 +126,10 @@ void add_loop_keys(Keys& keys, Draft& draft) {
       "Ends the run after this many evaluations without a new lowest loss. Implies `load_best_model_at_end`.");
   add(keys, "resume_from_checkpoint", honoured, held_in(loop.resume_from, checkpoint_path()),
       "Starts from this checkpoint, in place of the newest in `output_dir`.");
+  add(keys, "loss_watchdog_threshold", honoured, held_in(loop.loss_watchdog_threshold, number(not_negative)),
+      "Fails the run when the logged loss stays above this.");
+  add(keys, "loss_watchdog_patience", honoured, held_in(loop.loss_watchdog_patience, integer(0)),
+      "For this many steps in a row.");
 }
 
 // Axolotl's other values ask for recomputation with one or another kind of offload, which the plan chooses here.

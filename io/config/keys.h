@@ -11,7 +11,6 @@ namespace ballast::config {
 
 enum class Adapter { lora, qlora };
 enum class Strategy { no, steps, epoch };
-enum class TemplateSource { tokenizer_default, jinja };
 
 struct IntervalKeys {
   std::optional<double> steps;
@@ -33,7 +32,6 @@ struct Draft {
   std::optional<bool> bfloat16;
   std::optional<bool> float16;
   std::optional<bool> float32;
-  std::optional<TemplateSource> chat_template;
   IntervalKeys evaluation;
   IntervalKeys saving;
 };
@@ -60,12 +58,32 @@ struct Key {
   bool is_honoured() const { return role == Role::result || role == Role::honoured; }
 };
 
+using Keys = std::vector<Key>;
+
+inline void add(Keys& keys, std::string_view names, Role role, Binding binding, std::string_view note) {
+  keys.push_back({names, role, std::move(binding), note});
+}
+
+template <typename Item>
+void add_list(Keys& keys, std::string_view name, std::vector<Item>& items, Keys (*keys_of)(Item&),
+              std::string_view note) {
+  const auto item_keys = [&items, keys_of](size_t index) {
+    if (index >= items.size()) items.resize(index + 1);
+    return keys_of(items[index]);
+  };
+  Item example;
+  const std::string form = "list of items like `- " + std::string(keys_of(example).front().name()) + ": ...`";
+  keys.push_back({name, Role::honoured, {.form = form}, note, item_keys, items.size()});
+}
+
 // The keys refer to the draft.
 std::vector<Key> key_table(Draft& draft);
 
 // The table's rows that aren't honoured, for the top level and for a data set.
 enum class Scope { top, dataset };
 void add_other_keys(std::vector<Key>& keys, Scope scope);
+
+void add_data_keys(Keys& keys, Draft& draft);
 
 // It goes on with the section `cluster`.
 void add_launch_keys(std::vector<Key>& keys, LaunchConfig& launch);

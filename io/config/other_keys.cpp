@@ -52,7 +52,7 @@ constexpr auto harmless = std::to_array<Harmless>({
     {top,
      "eval_on_start eval_table_size eval_max_new_tokens eval_table_max_new_tokens do_causal_lm_eval "
      "eval_causal_lm_metrics do_bench_eval bench_dataset bench_split metric_for_best_model greater_is_better "
-     "generate_samples num_generation_samples generation_* gradio_* loss_watchdog_patience",
+     "generate_samples num_generation_samples generation_* gradio_*",
      "Evaluation measures the loss only."},
     {top,
      "model_type type_of_model tokenizer_type tokenizer_use_fast is_llama_derived_model is_mistral_derived_model "
@@ -73,7 +73,7 @@ constexpr auto unsupported = std::to_array<Unsupported>({
     {top, "tensor_parallel_size context_parallel_size sequence_parallel_degree dp_shard_size dp_replicate_size",
      "Remove it, and use `sharding`; long rows fit through `offload` and `mlp_tile_tokens`.", "1"},
     {top,
-     "special_tokens tokens added_tokens_overrides resize_token_embeddings_to_32x shrink_embeddings "
+     "added_tokens_overrides resize_token_embeddings_to_32x shrink_embeddings "
      "fix_untrained_tokens",
      "Remove it, or use a `base_model` whose tokenizer and embeddings are already as you want them."},
     {top, "tokenizer_config tokenizer_use_mistral_common base_model_config",
@@ -93,7 +93,6 @@ constexpr auto unsupported = std::to_array<Unsupported>({
     {top, "gptq gptq_* bnb_config_kwargs qat quantization model_quantization_config",
      "Use an unquantised model, with `load_in_4bit` or `load_in_8bit`."},
     {top, "fp8 fp8_*", "Use `bf16`."},
-    {top, "test_datasets", "Use `val_set_size`."},
     {top, "pretraining_dataset streaming", "List files on disk under `datasets`."},
     {top, "default_system_message chat_template_kwargs eot_tokens",
      "Remove it, and put the change in the records or in `chat_template_jinja`."},
@@ -114,13 +113,10 @@ constexpr auto unsupported = std::to_array<Unsupported>({
      "rl rl_beta trl dpo_* orpo_alpha kto_* reward_model process_reward_model use_dft use_eaft use_pose s2_attention "
      "scaling_softmax reinit_weights trainer_cls",
      "Remove it: Ballast does supervised fine-tuning of the model as it is."},
-    {top, "loss_watchdog_threshold", "Remove it, or use `early_stopping_patience`.", "false 0"},
-    {dataset, "data_files name revision", "Give each file on disk as the `path` of an item of `datasets`."},
     {dataset, "shards shards_idx weight", "Remove it, and select the records beforehand.", "1"},
-    {dataset, "chat_template_jinja", "Set `chat_template_jinja` at the top level, for all the data sets."},
     {dataset,
-     "conversation field field_human field_model input_format input_transform field_thinking template_thinking_key "
-     "split_thinking drop_system_message",
+     "field_human field_model input_format input_transform field_thinking template_thinking_key "
+     "split_thinking",
      "Remove it, and convert the records to `messages` for `type: chat_template`."},
     {dataset, "message_field_training message_field_training_detail train_on_eot",
      "Use `roles_to_train` and `train_on_eos`, or records of `input_ids` and `labels`."},
@@ -147,16 +143,6 @@ void check_plugins(const Value& plugins) {
   }
 }
 
-constexpr std::string_view roles_remedy = "Unless it renames nothing, remove it, and rename the roles in the records.";
-
-void check_roles(const Value& roles) {
-  const auto renames_nothing = [](const Value& role) {
-    return role.is(Kind::list) && role.items.size() == 1 && role.items.front().text == role.key;
-  };
-  if (roles.is(Kind::mapping) && std::ranges::all_of(roles.items, renames_nothing)) return;
-  throw BadValue(fmt::format("is not supported in this version. {}", roles_remedy));
-}
-
 }  // namespace
 
 void add_other_keys(std::vector<Key>& keys, Scope scope) {
@@ -172,7 +158,6 @@ void add_other_keys(std::vector<Key>& keys, Scope scope) {
   for (const Unsupported& row : unsupported) {
     if (row.scope == scope) keys.push_back(refusal_of(row));
   }
-  if (scope == dataset) keys.push_back({"roles", Role::refused, {.read = check_roles}, roles_remedy});
 }
 
 }  // namespace ballast::config

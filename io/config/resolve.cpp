@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 
 #include "io/config/reading.h"
@@ -150,14 +151,15 @@ void resolve_best(LoopConfig& loop, bool has_validation, Reading& reading) {
 
 void resolve_loop(Draft& draft, Reading& reading) {
   LoopConfig& loop = draft.config.loop;
+  if (loop.loss_watchdog_threshold == 0.0) loop.loss_watchdog_threshold.reset();
   if (loop.max_steps <= 0) loop.max_steps.reset();
   if (loop.logging.steps == 0.0) reading.refuse("logging_steps", "cannot be 0. Use 1 or more, or a share below 1.");
   loop.saving =
       interval_of(draft.saving, {"save_steps", "saves_per_epoch", "save_strategy"}, default_save_steps, reading);
   loop.evaluation =
       interval_of(draft.evaluation, {"eval_steps", "evals_per_epoch", "eval_strategy"}, loop.logging.steps, reading);
-  if (draft.config.data.val_set_size == 0) note_no_effect(reading, "eval_steps evals_per_epoch", "no `val_set_size`");
-  resolve_best(loop, draft.config.data.val_set_size > 0, reading);
+  if (!draft.config.data.has_validation()) note_no_effect(reading, "eval_steps evals_per_epoch", "no `val_set_size`");
+  resolve_best(loop, draft.config.data.has_validation(), reading);
   if (loop.global_batch_size && loop.gradient_accumulation_steps != 1) {
     note_no_effect(reading, "gradient_accumulation_steps", "`global_batch_size` is set");
   }
@@ -188,35 +190,67 @@ void resolve_optimizer(OptimizerConfig& optimizer, ConfigUse use, Reading& readi
   }
 }
 
-void resolve_template(Draft& draft, Reading& reading) {
-  std::string& source = draft.config.data.chat_template_jinja;
-  if (draft.chat_template == TemplateSource::jinja) {
-    require(reading, "chat_template_jinja", "`chat_template: jinja` needs the template, or its file.");
-  }
-  if (draft.chat_template == TemplateSource::tokenizer_default && !source.empty() &&
-      prevails(reading, "chat_template", "chat_template_jinja")) {
-    source.clear();
+// Leaves the template's text, or a name, or neither. `prefix` is that of their keys.
+void resolve_template(std::string& name, std::string& source, const std::string& prefix, Reading& reading) {
+  if (name == "jinja") {
+    require(reading, prefix + "chat_template_jinja", "`chat_template: jinja` needs the template, or its file.");
+    name.clear();
+  } else if (!name.empty() && !source.empty()) {
+    (prevails(reading, prefix + "chat_template", prefix + "chat_template_jinja") ? source : name).clear();
   }
 }
 
-void check_datasets(const DataConfig& data, ConfigUse use, Reading& reading) {
+bool is_hub_name(std::string_view path) {
+  const auto is_file = [&](const char* ending) { return lower_case(path).ends_with(ending); };
+  return std::ranges::count(path, '/') <= 1 && std::isalnum(static_cast<unsigned char>(path.front())) != 0 &&
+         std::ranges::all_of(path,
+                             [](unsigned char c) {
+                               return std::isalnum(c) != 0 ||
+                                      std::string_view("/-_.").find(static_cast<char>(c)) != std::string_view::npos;
+                             }) &&
+         std::ranges::none_of(std::array{".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz"}, is_file);
+}
+
+void resolve_dataset(DatasetConfig& dataset, const DataConfig& data, const std::string& item, ConfigUse use,
+                     Reading& reading) {
+  require(reading, item + "path", "Name the file that holds the data.");
+  const std::string& path = text_of(dataset.path);
+  std::error_code error;
+  if (use != ConfigUse::plan && !path.empty() && !fs::exists(path, error) && !is_hub_name(path) &&
+      path.find_first_of("*?[") == std::string::npos) {
+    reading.refuse(item + "path",
+                   fmt::format("cannot find {}{}. Give the path of a file on disk, or a name on the hub.", path,
+                               dataset.path.is_absolute() ? "" : " in the working folder or beside the config"));
+  }
+  // The paths are then the user's own, as with `load_dataset("json", data_files=...)`.
+  for (std::string& file : dataset.data_files)
+    if (is_one_of({Value::Kind::scalar, {}, path}, "json csv parquet text"))
+      file = data_path().read({Value::Kind::scalar, reading.place_of(item + "data_files"), file});
+
+  if (dataset.chat_template == "jinja" && !data.chat_template_jinja.empty()) dataset.chat_template.clear();
+  resolve_template(dataset.chat_template, dataset.chat_template_jinja, item, reading);
+  if (dataset.drop_system_message == false) dataset.drop_system_message.reset();
+  if (dataset.chat_template != "tokenizer_default") return;
+  if (!data.chat_template_jinja.empty() &&
+      reading.place_of(item + "chat_template").layer() >= reading.place_of("chat_template_jinja").layer())
+    reading.refuse(item + "chat_template", "contradicts chat_template_jinja, which all data sets use. Remove one.");
+  if (data.chat_template.empty()) dataset.chat_template.clear();
+}
+
+void resolve_data(DataConfig& data, ConfigUse use, Reading& reading) {
+  resolve_template(data.chat_template, data.chat_template_jinja, "", reading);
+  if (data.chat_template == "tokenizer_default") data.chat_template.clear();
   if (use != ConfigUse::plan)
     require(reading, "datasets", "Add `datasets: [{path: chats.jsonl, type: chat_template}]`.");
-  for (size_t index = 0; index < data.datasets.size(); ++index) {
-    const fs::path& path = data.datasets[index].path;
-    const std::string item = fmt::format("datasets.{}.", index);
-    require(reading, item + "path", "Name the file that holds the data.");
-    std::error_code error;
-    if (use != ConfigUse::plan && !path.empty() && !fs::exists(path, error)) {
-      reading.refuse(item + "path",
-                     fmt::format("cannot find {}{}. Give the path of a file on disk.", text_of(path),
-                                 path.is_absolute() ? ""
-                                                    : " in the working folder or beside the config, and data sets "
-                                                      "on the hub are not supported in this version"));
-    }
-    if (!data.chat_template_jinja.empty() && reading.has(item + "chat_template") &&
-        reading.place_of(item + "chat_template").layer() >= reading.place_of("chat_template_jinja").layer()) {
-      reading.refuse(item + "chat_template", "contradicts chat_template_jinja, which all data sets use. Remove one.");
+  for (size_t index = 0; index < data.datasets.size(); ++index)
+    resolve_dataset(data.datasets[index], data, fmt::format("datasets.{}.", index), use, reading);
+  for (size_t index = 0; index < data.test_datasets.size(); ++index)
+    resolve_dataset(data.test_datasets[index], data, fmt::format("test_datasets.{}.", index), use, reading);
+  if (data.val_set_size > 0 && !data.test_datasets.empty()) {
+    if (prevails(reading, "test_datasets", "val_set_size")) {
+      data.val_set_size = 0;
+    } else {
+      data.test_datasets.clear();
     }
   }
 }
@@ -249,8 +283,7 @@ Config resolve(Draft draft, ConfigUse use, Reading& reading) {
   config.precision = precision_of(draft, reading);
   config.quantization = quantization_of(draft, reading);
   config.lora = lora_of(draft, reading);
-  resolve_template(draft, reading);
-  check_datasets(config.data, use, reading);
+  resolve_data(config.data, use, reading);
   resolve_optimizer(config.optimizer, use, reading);
   resolve_loop(draft, reading);
   check_hardware(config, reading);

@@ -9,8 +9,6 @@
 namespace ballast::config {
 namespace {
 
-using Keys = std::vector<Key>;
-
 std::string yaml_of(const Keys& keys, const std::string& margin);
 
 std::string yaml_of_items(const Key& key, const std::string& margin) {
@@ -85,7 +83,8 @@ void add_rows(const Keys& keys, const std::string& prefix, Tables& tables) {
       tables.honoured += fmt::format("| {}{} | {} | {} | {} |\n", names, key.role == Role::result ? " †" : "",
                                      key.binding.form, has_default ? as_code(key.binding.write()) : "", key.note);
     }
-    if (key.item_keys) add_rows(key.item_keys(0), fmt::format("{}{}.N.", prefix, key.name()), tables);
+    if (key.item_keys && key.name() != "test_datasets")
+      add_rows(key.item_keys(0), fmt::format("{}{}.N.", prefix, key.name()), tables);
   }
 }
 
@@ -117,8 +116,11 @@ std::map<std::string, std::string> result_settings(const Config& config) {
   config::make_set(draft.lora.saved_modules);
   for (DatasetConfig& dataset : draft.config.data.datasets) config::make_set(dataset.roles_to_train);
   // A template is too long to show in a list of differences.
-  std::string& source = draft.config.data.chat_template_jinja;
-  if (!source.empty()) source = fmt::format("template-{:016x}", checksum(source));
+  const auto shorten = [](std::string& source) {
+    if (!source.empty()) source = fmt::format("template-{:016x}", checksum(source));
+  };
+  shorten(draft.config.data.chat_template_jinja);
+  for (DatasetConfig& dataset : draft.config.data.datasets) shorten(dataset.chat_template_jinja);
   std::map<std::string, std::string> settings;
   config::collect_results(config::key_table(draft), "", settings);
   return settings;

@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "io/data/cache.h"
-#include "io/data/encoder.h"
+#include "io/data/formats.h"
 #include "io/data/packing.h"
 #include "io/data/pipeline.h"
 #include "io/data/records.h"
@@ -33,20 +33,8 @@ std::string cache_key(const Config& config, const fs::path& model_folder, int64_
   key.add(format_version).add(vocab_size).add(config.seed).add(data.sequence_len).add(data.shuffle);
   key.add(data.sample_packing).add(packs_validation(data)).add(std::bit_cast<int64_t>(data.val_set_size));
   key.add(std::ssize(data.datasets));
-  for (const DatasetConfig& dataset : data.datasets) {
-    key.add_contents(dataset.path).add(static_cast<int64_t>(dataset.type));
-    key.add(dataset.field_messages).add(dataset.field_tools);
-    key.add(dataset.message_field_role).add(dataset.message_field_content);
-    key.add(static_cast<int64_t>(dataset.train_on_eos)).add(std::ssize(dataset.roles_to_train));
-    for (const std::string& role : dataset.roles_to_train) key.add(role);
-  }
-  if (!needs_tokenizer(data)) return key.hex();
-  key.add(data.train_on_inputs).add(data.chat_template_jinja);
-  for (const char* name :
-       {"tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-        "config.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"}) {
-    if (fs::exists(model_folder / name)) key.add(name).add_contents(model_folder / name);
-  }
+  for (const DatasetConfig& dataset : data.datasets) key.add_contents(dataset.path);
+  add_formats(key, data, model_folder);
   return key.hex();
 }
 
@@ -120,22 +108,9 @@ std::string describe_rows(std::string_view name, const Layout& layout, std::span
                      percent(tokens, rows * sequence_len));
 }
 
-std::vector<Encoder> encoders_for(const DataConfig& data, const fs::path& model_folder, int64_t vocab_size) {
-  std::optional<Tokenizer> tokenizer;
-  if (needs_tokenizer(data)) tokenizer = Tokenizer::of_model(model_folder);
-  std::vector<Encoder> encoders;
-  encoders.reserve(data.datasets.size());
-  for (const DatasetConfig& dataset : data.datasets) {
-    encoders.push_back(dataset.type == DatasetConfig::Type::pretokenized
-                           ? pretokenized_encoder(vocab_size)
-                           : chat_encoder(dataset, data, model_folder, *tokenizer, vocab_size));
-  }
-  return encoders;
-}
-
 void build(const fs::path& folder, const Config& config, const fs::path& model_folder, int64_t vocab_size) {
   const DataConfig& data = config.data;
-  const std::vector<Encoder> encoders = encoders_for(data, model_folder, vocab_size);
+  const std::vector<Encoder> encoders = encoders_for(data.datasets, data, model_folder, vocab_size);
   const auto threads =
       static_cast<int>(std::clamp<int64_t>(data.processes.value_or(usable_cores()), 1, usable_cores()));
   CacheWriter writer(folder);
@@ -175,11 +150,6 @@ void discard(const fs::path& folder) {
 }
 
 }  // namespace
-
-bool needs_tokenizer(const DataConfig& data) {
-  return std::ranges::any_of(
-      data.datasets, [](const DatasetConfig& dataset) { return dataset.type != DatasetConfig::Type::pretokenized; });
-}
 
 PreparedData prepare_data(const Config& config, const fs::path& model_folder, int64_t vocab_size) {
   if (config.data.datasets.empty()) throw InputError("there is no data to prepare. List a file under `datasets`.");

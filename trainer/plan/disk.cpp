@@ -36,7 +36,7 @@ DiskNeeds disk_needs(const Job& job, const Plan& plan) {
   const int64_t requested = loop.saving.never && !loop.save_seconds ? 0 : loop.save_total_limit;
   const int64_t recovery =
       loop.recovery_save_seconds > 0 || loop.load_best_model_at_end ? checkpoint::recovery_saves_kept : 0;
-  const int64_t best = job.config.data.val_set_size > 0 && requested + recovery > 0 ? 1 : 0;
+  const int64_t best = job.config.data.has_validation() && requested + recovery > 0 ? 1 : 0;
   return {shard_bytes(job) + (job.config.lora ? result : 0),
           plan.division->kinds.front().groups.trainable.size() + files_beside_shards, requested + recovery + best + 1,
           result};
@@ -66,7 +66,7 @@ int64_t check_disk_space(const Job& job, const Plan& plan, SaveCounts saves) {
   const bool may_reach_limit = loop.save_seconds || (loop.early_stopping_patience && !loop.saving.never);
   const int64_t by_request =
       may_reach_limit ? std::max(certain, (limit + 1 - saves.on_disk) * needs.each_bytes) : certain;
-  const int64_t best = job.config.data.val_set_size > 0 ? 1 : 0;
+  const int64_t best = job.config.data.has_validation() ? 1 : 0;
   const int64_t spare = (*free - by_request) / needs.each_bytes + saves.recovery_on_disk - best;
   if (spare < 1 && loop.recovery_save_seconds > 0 && saves.to_come > 0)
     log::warning("{} has {} free, and a checkpoint takes {}. That leaves no room for recovery saves, so none is made",

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "io/data/encoder.h"
+#include "io/hash.h"
+
+// What a record means: the part of preparation that depends on a data set's `type` and on the tokenizer.
+namespace ballast {
+
+// One for each of `datasets`, which are the config's own or its `test_datasets`.
+std::vector<Encoder> encoders_for(const std::vector<DatasetConfig>& datasets, const DataConfig& data,
+                                  const fs::path& model_folder, int64_t vocab_size);
+
+// Adds all that decides what those encoders give, but for the records themselves.
+void add_formats(Fingerprint& key, const DataConfig& data, const fs::path& model_folder);
+
+}  // namespace ballast
