@@ -10,13 +10,11 @@
 #include "io/hub/hub.h"
 #include "io/json.h"
 #include "io/log.h"
+#include "io/model/base_weights.h"
 #include "io/progress.h"
 
 namespace ballast::checkpoint {
 namespace {
-
-const std::string head_name = "lm_head.weight";
-const std::string embedding_name = "model.embed_tokens.weight";
 
 TensorSource trained_tensor(Reader& reader, const TensorInfo& tensor, const std::string& name, NumberType type) {
   return {name, tensor.shape, type, [&reader, &tensor](int64_t first, std::span<float> into) {
@@ -96,23 +94,22 @@ WeightFiles open_base(const Reader& reader, const std::string& given) {
   return base;
 }
 
-// Older GPT-J files hold their causal mask, as booleans or as a number past fp16's range. transformers ignores both.
-bool is_mask_buffer(std::string_view name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
-}
-
 void write_merged(Reader& reader, const fs::path& folder, const ConsolidateOptions& options) {
   const AdapterTensors adapter(reader);
-  const WeightFiles base = open_base(reader, options.base_model);
   Json config = model_config(reader, options.type.value_or(reader.manifest().run.base_type));
+  const BaseWeights base(open_base(reader, options.base_model), config.value("vocab_size", 0));
+  const bool is_neox = config.value("model_type", Json()) == "gpt_neox";
+  const std::string embedding_name = is_neox ? "gpt_neox.embed_in.weight" : "model.embed_tokens.weight";
+  const std::string head_name = is_neox && !adapter.changes("lm_head.weight") ? "embed_out.weight" : "lm_head.weight";
   std::map<std::string, std::string> origins;  // of each tensor to write, in the base model
-  for (const std::string& name : base.names()) {
-    if (!is_mask_buffer(name)) origins[name] = name;
+  for (const std::string& name : base.files().names()) {
+    if (!is_derived(name)) origins[name == base.stored_name(head_name) ? head_name : name] = name;
   }
   // PEFT changes a tied embedding and head apart, so the result needs both.
   if (adapter.changes(head_name) || adapter.changes(embedding_name)) {
-    if (base.contains(embedding_name)) origins.try_emplace(head_name, embedding_name);
-    if (config.value("tie_word_embeddings", Json()) == true) origins.try_emplace(embedding_name, head_name);
+    if (base.files().contains(embedding_name)) origins.try_emplace(head_name, embedding_name);
+    if (config.value("tie_word_embeddings", Json()) == true)
+      origins.try_emplace(embedding_name, base.stored_name(head_name));
     config["tie_word_embeddings"] = false;
   }
   const auto require_in_base = [&](const std::string& name, const Shape& shape) {
@@ -126,7 +123,7 @@ void write_merged(Reader& reader, const fs::path& folder, const ConsolidateOptio
   Merger merger(reader);
   std::vector<TensorSource> tensors;
   for (const auto& [name, origin] : origins) {
-    const NumberType type = options.type.value_or(base.type(origin));
+    const NumberType type = options.type.value_or(base.files().type(origin));
     if (adapter.whole.contains(name)) {
       tensors.push_back(trained_tensor(reader, *adapter.whole.at(name), name, type));
       continue;
@@ -134,10 +131,13 @@ void write_merged(Reader& reader, const fs::path& folder, const ConsolidateOptio
     const LoraPair* pair = adapter.pairs.contains(name) ? &adapter.pairs.at(name) : nullptr;
     tensors.push_back(
         {name, base.shape(origin), type, [&base, &merger, pair, from = origin](int64_t first, std::span<float> into) {
-           base.read(from, first, std::as_writable_bytes(into), NumberType::fp32);
+           base.read(from, first, into);
            if (pair != nullptr) merger.add(*pair, first, into);
          }});
   }
+  for (TensorSource& tensor : tensors)
+    if (is_neox && tensor.name == head_name)
+      tensor.name = "embed_out.weight";  // which all releases of transformers read
   write_json(folder / "config.json", config);
   write_weights(folder, std::move(tensors));
 }

@@ -64,7 +64,7 @@ ExitStatus prepare(const Arguments& arguments) {
   const std::optional<std::string> exported = arguments.text("export");
   if (exported) refuse_to_replace_input(config, *exported);
   const ModelSources sources = fetch_model(config, hub::Parts::weights);
-  const PreparedData data = prepare_data(config, sources.model, describe_model(config, sources).vocab_size);
+  const PreparedData data = prepare_data_for(describe_model(config, sources), config, sources);
   log::info("{}", data.report);
   if (exported) export_samples(data.train, *exported);
   if (shown) fmt::print("{}", show_samples(data, config, sources.model, *shown, isatty(STDOUT_FILENO) != 0));

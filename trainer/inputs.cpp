@@ -2,7 +2,6 @@
 
 #include "checkpoint/start.h"
 #include "io/activity.h"
-#include "io/data/vocabulary.h"
 #include "io/log.h"
 #include "trainer/plan/advice.h"
 
@@ -57,19 +56,19 @@ Inputs open_inputs(const World& world, const LaunchRequest& request) {
 
   std::optional<Inputs> inputs;
   world.agree([&] {
-    InitialWeights weights(sources.model, sources.adapter);
     Architecture model = describe_model(config, sources);
+    InitialWeights weights(sources, model);
     model.weight_type = weights.base_type();
     inputs.emplace(Inputs{Job(config, std::move(model), survey.hardware), survey.setup_of(world.rank(), config),
                           sources, std::move(weights)});
     inputs->weights.check(inputs->job);
   });
-  const auto open_data = [&] { inputs->data = prepare_data(config, sources.model, inputs->job.model.vocab_size); };
+  const auto open_data = [&] { inputs->data = prepare_data_for(inputs->job.model, config, sources); };
   world.on_first([&] {
     inputs->base_fingerprint = inputs->weights.base().fingerprint();
     open_data();
     inputs->attachments = {.model_folder = sources.model,
-                           .model_files = trained_model_files(config.data, sources.model)};
+                           .model_files = changed_model_files(inputs->job.model, config, sources)};
   });
   world.agree([&] {
     if (!world.is_first()) open_data();

@@ -178,7 +178,7 @@ ExitStatus TrainingRun::run_steps(const std::atomic<int>& stop_signal) {
   if (position.step == 0 && !job_.config.loop.evaluation.never) evaluate();
   Progress progress("step", Progress::Unit::count, schedule_.total_steps(), position.step);
   while (!is_over()) {
-    take_step(progress);
+    watch_loss(take_step(progress));
     if (schedule_.evaluates(position.step)) evaluate();
 
     const bool is_requested = schedule_.saves(position.step) || is_over();
@@ -198,7 +198,7 @@ bool TrainingRun::is_asked_to_stop() {
   return is_stop_requested(job_.config.output_dir);
 }
 
-void TrainingRun::take_step(Progress& progress) {
+double TrainingRun::take_step(Progress& progress) {
   const Stopwatch watch;
   const int64_t step = manifest_.position.step + 1;
   const double rate = schedule_.learning_rate(step);
@@ -212,18 +212,29 @@ void TrainingRun::take_step(Progress& progress) {
   position.steps_since_overflow = scale.steps_since_overflow;
   position.eval_loss.reset();
   const double waited = schedule_.logs(step) ? saver_->take_waited_seconds() : 0;
-  if (!world_.is_first()) return;
+  if (!world_.is_first()) return result.loss;
 
   const std::string detail =
       fmt::format("loss {:.4f}, {:.0f} tokens/s", result.loss, static_cast<double>(result.tokens) / seconds);
   if (!schedule_.logs(step)) {
     progress.update(step, detail);
-    return;
+    return result.loss;
   }
   progress.report(step, detail);
   metrics_->add_step({step, schedule_.epoch(step), result.loss, result.token_accuracy, result.gradient_norm, rate,
                       result.tokens, seconds, world_.size(), scale.dynamic ? std::optional(scale.value) : std::nullopt,
                       waited});
+  return result.loss;
+}
+
+void TrainingRun::watch_loss(double loss) {
+  const LoopConfig& loop = job_.config.loop;
+  high_losses_ = loop.loss_watchdog_threshold && loss > *loop.loss_watchdog_threshold ? high_losses_ + 1 : 0;
+  if (high_losses_ >= std::max<int64_t>(1, loop.loss_watchdog_patience))
+    throw SharedError(ExitStatus::failed,
+                      fmt::format("Step {}: the loss is {:.4f}, and has been above loss_watchdog_threshold, {}, for {} "
+                                  "steps. Try a lower learning_rate, or raise the threshold.",
+                                  manifest_.position.step, loss, *loop.loss_watchdog_threshold, high_losses_));
 }
 
 void TrainingRun::evaluate() {

@@ -34,7 +34,8 @@ class TrainingRun {
   void start();
   ExitStatus run_steps(const std::atomic<int>& stop_signal);
   bool is_asked_to_stop();
-  void take_step(Progress& progress);
+  double take_step(Progress& progress);  // returns the loss
+  void watch_loss(double loss);
   void evaluate();
   bool is_out_of_patience() const;
   void write_final() const;
@@ -55,6 +56,7 @@ class TrainingRun {
   fs::path last_checkpoint_;
   std::optional<MetricsFile> metrics_;
   Stopwatch since_looked_for_stop_;
+  int64_t high_losses_ = 0;  // in a row
   std::unique_ptr<Device> device_;
   std::optional<RankState> rank_;
   std::optional<Learner> learner_;

@@ -5,6 +5,7 @@
 #include "io/config/reading.h"
 #include "io/error.h"
 #include "io/log.h"
+#include "io/model/architecture.h"
 
 namespace ballast {
 namespace {
@@ -33,6 +34,18 @@ Value read_layers(const ConfigSource& source, Reading& reading) {
   return root;
 }
 
+// So that nobody mends the keys only to learn that the model can't be trained.
+void add_problem_of_model(const Config& settings, Reading& reading) {
+  if (std::error_code missing;
+      !fs::exists(fs::path(settings.base_model) / "config.json", missing) || settings.base_model.empty())
+    return;
+  try {
+    read_architecture(settings.base_model, settings.data.sequence_len);
+  } catch (const InputError& error) {
+    reading.refuse("base_model", error.what());
+  }
+}
+
 void retune(Config& settings) {
   // The micro-batch is a factor of the default global batch, which affects the result.
   if (!settings.loop.global_batch_size) {
@@ -48,6 +61,7 @@ Config load_config(const ConfigSource& source, ConfigUse use) {
   config::Draft draft;
   config::read_keys(read_layers(source, reading), config::key_table(draft), reading);
   Config settings = config::resolve(std::move(draft), use, reading);
+  if (!reading.problems.empty()) add_problem_of_model(settings, reading);
   reading.problems.throw_if_any();
   settings.file = fs::absolute(source.copied_from.empty() ? source.file : source.copied_from);
   if (source.retune) retune(settings);

@@ -31,6 +31,7 @@ struct Place {
 class Problems {
  public:
   void add(const Place& place, std::string message) { found_.emplace_back(place, std::move(message)); }
+  bool empty() const { return found_.empty(); }
   void throw_if_any();  // one InputError, in the order of the files' lines
 
  private:

@@ -127,7 +127,7 @@ void add_loop_keys(Keys& keys, Draft& draft) {
   add(keys, "resume_from_checkpoint", honoured, held_in(loop.resume_from, checkpoint_path()),
       "Starts from this checkpoint, in place of the newest in `output_dir`.");
   add(keys, "loss_watchdog_threshold", honoured, held_in(loop.loss_watchdog_threshold, number(not_negative)),
-      "Fails the run when the logged loss stays above this.");
+      "Fails the run when the loss stays above this.");
   add(keys, "loss_watchdog_patience", honoured, held_in(loop.loss_watchdog_patience, integer(0)),
       "For this many steps in a row.");
 }
@@ -168,6 +168,30 @@ void add_tuning_keys(Keys& keys, TuningConfig& tuning) {
       "Each rank's weight in the sharded state.");
 }
 
+void add_other_trainers_keys(Keys& keys, Draft& draft) {
+  const auto keep = [&draft](const Value& value) {
+    draft.deepspeed = is_one_of(value, "false") ? std::nullopt : std::optional(value);
+  };
+  add(keys, "deepspeed", honoured, {keep, [] { return ""; }, "file, or mapping"},
+      "See the tables of DeepSpeed's keys.");
+  const auto strategies = choice<FsdpKeys::Strategy>({"full_shard 1", "hybrid_shard hybrid_shard_zero2 4 5",
+                                                      "shard_grad_op no_shard 2 3 false", "offload", "auto_wrap"});
+  Binding options = listed_in(draft.fsdp.options, strategies, "");
+  options.read = [read = options.read](Value value) {
+    for (const std::string_view word : words_of(value.text))
+      value.items.push_back({Value::Kind::scalar, value.place, std::string(word)});
+    value.kind = Value::Kind::list;
+    read(value);
+  };
+  add(keys, "fsdp", honoured, options, "`full_shard` is `sharding: full`, and `hybrid_shard` is `node`.");
+  add(keys, "fsdp_config.sharding_strategy fsdp_config.fsdp_sharding_strategy", honoured,
+      held_in(draft.fsdp.strategy, strategies), "The same.");
+  add(keys, "fsdp_config.offload_params fsdp_config.fsdp_offload_params", honoured, held_in(draft.fsdp.offload, flag()),
+      "True offloads the parameters and the optimizer. False leaves that to the plan.");
+  add(keys, "fsdp_config.activation_checkpointing fsdp_config.fsdp_activation_checkpointing", honoured,
+      held_in(draft.fsdp.activation_checkpointing, flag()), "True is `gradient_checkpointing: true`.");
+}
+
 void add_hardware_keys(Keys& keys, HardwareConfig& hardware) {
   add(keys, "device", honoured, held_in(hardware.device, choice<DeviceKind>({"cpu", "cuda", "simulated"}), "auto"),
       "What computes.");
@@ -188,6 +212,7 @@ std::vector<Key> key_table(Draft& draft) {
   add_optimizer_keys(keys, draft.config.optimizer);
   add_loop_keys(keys, draft);
   add_tuning_keys(keys, draft.config.tuning);
+  add_other_trainers_keys(keys, draft);
   add_hardware_keys(keys, draft.config.hardware);
   add_launch_keys(keys, draft.config.launch);
   add_other_keys(keys, Scope::top);

@@ -18,6 +18,15 @@ struct IntervalKeys {
   std::optional<Strategy> strategy;
 };
 
+struct FsdpKeys {
+  enum class Strategy { full, hybrid, partial, offload, auto_wrap };  // the last two are only for `fsdp`
+
+  std::vector<Strategy> options;
+  std::optional<Strategy> strategy;
+  std::optional<bool> offload;
+  std::optional<bool> activation_checkpointing;
+};
+
 // A config as its keys state it. A key that is a member of Config is held there; the others wait for resolve().
 struct Draft {
   Config config;
@@ -34,6 +43,8 @@ struct Draft {
   std::optional<bool> float32;
   IntervalKeys evaluation;
   IntervalKeys saving;
+  std::optional<Value> deepspeed;
+  FsdpKeys fsdp;
 };
 
 enum class Role {
@@ -79,8 +90,8 @@ void add_list(Keys& keys, std::string_view name, std::vector<Item>& items, Keys 
 // The keys refer to the draft.
 std::vector<Key> key_table(Draft& draft);
 
-// The table's rows that aren't honoured, for the top level and for a data set.
-enum class Scope { top, dataset };
+// The table's rows that aren't honoured, for the top level, a data set and a DeepSpeed config.
+enum class Scope { top, dataset, deepspeed };
 void add_other_keys(std::vector<Key>& keys, Scope scope);
 
 void add_data_keys(Keys& keys, Draft& draft);

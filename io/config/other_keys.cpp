@@ -63,13 +63,45 @@ constexpr auto harmless = std::to_array<Harmless>({
     {top, "auto_resume_from_checkpoints save_safetensors save_only_model save_first_step tokenizer_save_jinja_files",
      "A run always resumes, from checkpoints in Ballast's format."},
     {top, "local_rank world_size ddp ddp_* use_ray ray_* resources_per_worker", "Ranks come from MPI or Slurm."},
+    {top,
+     "deepcompile fsdp_version fsdp_final_state_dict_type fsdp_config.fsdp_* fsdp_config.version "
+     "fsdp_config.limit_all_gathers "
+     "fsdp_config.sync_module_states fsdp_config.use_orig_params fsdp_config.cpu_ram_efficient_loading "
+     "fsdp_config.cpu_offload_pin_memory "
+     "fsdp_config.auto_wrap_policy fsdp_config.transformer_layer_cls_to_wrap fsdp_config.min_num_params "
+     "fsdp_config.state_dict_type "
+     "fsdp_config.final_state_dict_type fsdp_config.reshard_after_forward fsdp_config.backward_prefetch "
+     "fsdp_config.forward_prefetch",
+     "Ballast gathers, prefetches and saves in its own way."},
+    {deepspeed,
+     "zero_optimization.stage3_* zero_optimization.overlap_comm zero_optimization.contiguous_gradients "
+     "zero_optimization.sub_group_size "
+     "zero_optimization.reduce_* zero_optimization.allgather_* zero_optimization.max_* zero_optimization.gather_* "
+     "zero_optimization.prefetch_bucket_size zero_optimization.param_persistence_threshold "
+     "zero_optimization.model_persistence_threshold "
+     "zero_optimization.round_robin_gradients zero_optimization.memory_efficient_linear "
+     "zero_optimization.zero_hpz_partition_size "
+     "zero_optimization.mics_* zero_optimization.cpu_offload* zero_optimization.ignore_unused_parameters "
+     "zero_optimization.offload_optimizer.* "
+     "zero_optimization.offload_param.* activation_checkpointing aio compile sparse_gradients",
+     "The plan sizes and places every buffer."},
+    {deepspeed,
+     "fp16.* bf16.* bfloat16.* communication_data_type data_types prescale_gradients gradient_predivide_factor",
+     "Gradients and master weights are fp32, and the loss scale is dynamic."},
+    {deepspeed,
+     "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer optimizer.params.torch_adam optimizer.params.fused "
+     "optimizer.legacy_fusion",
+     "Ballast has one AdamW."},
+    {deepspeed,
+     "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger tensorboard wandb "
+     "csv_monitor comet checkpoint",
+     "Metrics and checkpoints are Ballast's own."},
     {top, "strict", "Keys are always checked."},
     {dataset, "trust_remote_code preprocess_shards", "Ballast reads the file itself."},
 });
 
 constexpr auto unsupported = std::to_array<Unsupported>({
-    {top, "deepspeed deepcompile fsdp fsdp_config fsdp_version fsdp_final_state_dict_type",
-     "Remove it: Ballast shards by itself, as `sharding` and `offload` say."},
+    {top, "fsdp_config.mixed_precision_policy fsdp_config.fsdp_mixed_precision_policy", "Use `bf16` or `fp16`."},
     {top, "tensor_parallel_size context_parallel_size sequence_parallel_degree dp_shard_size dp_replicate_size",
      "Remove it, and use `sharding`; long rows fit through `offload` and `mlp_tile_tokens`.", "1"},
     {top,
@@ -113,6 +145,14 @@ constexpr auto unsupported = std::to_array<Unsupported>({
      "rl rl_beta trl dpo_* orpo_alpha kto_* reward_model process_reward_model use_dft use_eaft use_pose s2_attention "
      "scaling_softmax reinit_weights trainer_cls",
      "Remove it: Ballast does supervised fine-tuning of the model as it is."},
+    {deepspeed, "optimizer.params.adam_w_mode optimizer.params.bias_correction", "Remove it to use AdamW.", "true"},
+    {deepspeed, "optimizer.params.amsgrad", "Remove it to use AdamW."},
+    {deepspeed, "zero_optimization.zero_quantized_*", "Remove it; `load_in_4bit` shrinks frozen weights."},
+    {deepspeed,
+     "amp progressive_layer_drop curriculum_learning data_efficiency compression_training sparse_attention elasticity "
+     "autotuning "
+     "tensor_parallel pipeline hybrid_engine",
+     "Remove it. `bf16`, `sharding` and `elastic` are the nearest."},
     {dataset, "shards shards_idx weight", "Remove it, and select the records beforehand.", "1"},
     {dataset,
      "field_human field_model input_format input_transform field_thinking template_thinking_key "
@@ -124,6 +164,9 @@ constexpr auto unsupported = std::to_array<Unsupported>({
 
 bool is_neutral(const Value& value, std::string_view neutral) {
   if (value.is(Kind::scalar)) return is_one_of(value, neutral);
+  if (std::ranges::any_of(value.items,
+                          [](const Value& item) { return item.key == "enabled" && is_one_of(item, "false"); }))
+    return true;
   return std::ranges::all_of(value.items, [](const Value& item) { return item.is(Kind::null); });
 }
 

@@ -94,8 +94,10 @@ class MappingReader {
   }
 
   const Key* find(std::string_view name) const {
+    if (const auto exact = std::ranges::find(spellings_, name, &Spelling::name); exact != spellings_.end())
+      return exact->key;
     for (const auto& [known, key] : spellings_) {
-      if (known.ends_with('*') ? name.starts_with(known.substr(0, known.size() - 1)) : name == known) return key;
+      if (known.ends_with('*') && name.starts_with(known.substr(0, known.size() - 1))) return key;
     }
     return nullptr;
   }

@@ -5,7 +5,7 @@
 #include <array>
 #include <cctype>
 
-#include "io/config/reading.h"
+#include "io/config/deepspeed.h"
 
 namespace ballast::config {
 namespace {
@@ -183,6 +183,12 @@ void resolve_optimizer(OptimizerConfig& optimizer, ConfigUse use, Reading& readi
   if (optimizer.schedule != Schedule::cosine && optimizer.cosine_min_lr_ratio != 0) {
     note_no_effect(reading, "cosine_min_lr_ratio", "the schedule is not `cosine`");
   }
+  if (optimizer.warmup_min_lr == 0.0) optimizer.warmup_min_lr.reset();
+  if (optimizer.warmup_min_lr && !optimizer.warmup_type)
+    reading.refuse("warmup_min_lr", "needs a `warmup_type`. Add one, or remove it.");
+  if (optimizer.warmup_type && optimizer.schedule != Schedule::linear &&
+      optimizer.schedule != Schedule::constant_with_warmup)
+    reading.refuse("warmup_type", "needs `lr_scheduler: linear` or `constant_with_warmup`. Set one, or remove it.");
   const OptimizerConfig usual;
   if (optimizer.kind == OptimizerConfig::Kind::adafactor &&
       (optimizer.beta1 != usual.beta1 || optimizer.beta2 != usual.beta2 || optimizer.epsilon != usual.epsilon)) {
@@ -255,6 +261,21 @@ void resolve_data(DataConfig& data, ConfigUse use, Reading& reading) {
   }
 }
 
+// Ballast's own keys have the last word.
+void apply_fsdp(const FsdpKeys& fsdp, TuningConfig& tuning, const Reading& reading) {
+  using enum FsdpKeys::Strategy;
+  const auto lists = [&](FsdpKeys::Strategy option) { return std::ranges::count(fsdp.options, option) > 0; };
+  const auto is_chosen = [&](FsdpKeys::Strategy option) {
+    return fsdp.strategy ? fsdp.strategy == option : lists(option);
+  };
+  if (!reading.has("sharding") && is_chosen(full)) tuning.sharding = Sharding::full;
+  if (!reading.has("sharding") && is_chosen(hybrid)) tuning.sharding = Sharding::node;
+  const bool offloads = fsdp.offload.value_or(lists(offload));
+  if (!reading.has("offload.parameters") && offloads) tuning.offload_parameters = true;
+  if (!reading.has("offload.optimizer") && offloads) tuning.offload_optimizer = true;
+  if (fsdp.activation_checkpointing == true) tuning.gradient_checkpointing = true;
+}
+
 void check_shares(const std::vector<double>& shares, std::string_view key, Reading& reading) {
   if (!shares.empty() && std::ranges::max(shares) == 0) reading.refuse(key, "are all 0. Give some rank a share.");
 }
@@ -280,6 +301,8 @@ IntervalKeys keys_of(const Interval& interval) {
 Config resolve(Draft draft, ConfigUse use, Reading& reading) {
   Config& config = draft.config;
   require(reading, "base_model", "Give the model's folder, or its name on the hub.");
+  if (draft.deepspeed) apply_deepspeed(*draft.deepspeed, draft, reading);
+  apply_fsdp(draft.fsdp, config.tuning, reading);
   config.precision = precision_of(draft, reading);
   config.quantization = quantization_of(draft, reading);
   config.lora = lora_of(draft, reading);

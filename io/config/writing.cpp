@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "io/config/reading.h"
+#include "io/config/deepspeed.h"
 #include "io/hash.h"
 
 namespace ballast::config {
@@ -88,17 +88,22 @@ void add_rows(const Keys& keys, const std::string& prefix, Tables& tables) {
   }
 }
 
+std::string reference_of(const Keys& keys, std::string_view whose) {
+  Tables tables;
+  add_rows(keys, "", tables);
+  return fmt::format(
+      "### Honoured{0}\n\n| Key | Value | Default | Meaning |\n|---|---|---|---|\n{1}\n"
+      "### No effect here{0}\n\n| Keys | Why |\n|---|---|\n{2}\n"
+      "### Refused{0}\n\n| Keys | Unless empty, or | Instead |\n|---|---|---|\n{3}",
+      whose, tables.honoured, tables.no_effect, tables.refused);
+}
+
 }  // namespace
 
 std::string key_reference() {
   Draft defaults;
-  Tables tables;
-  add_rows(key_table(defaults), "", tables);
-  return fmt::format(
-      "### Honoured\n\n| Key | Value | Default | Meaning |\n|---|---|---|---|\n{}\n"
-      "### No effect here\n\n| Keys | Why |\n|---|---|\n{}\n"
-      "### Refused\n\n| Keys | Unless empty, or | Instead |\n|---|---|---|\n{}",
-      tables.honoured, tables.no_effect, tables.refused);
+  DeepSpeed deepspeed;
+  return reference_of(key_table(defaults), "") + "\n" + reference_of(deepspeed_keys(deepspeed), ", of DeepSpeed's");
 }
 
 }  // namespace ballast::config

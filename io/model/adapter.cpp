@@ -23,7 +23,8 @@ std::set<std::string> all_projections(const Architecture& model) {
 std::vector<std::string> savable_modules(const Architecture& model) {
   std::vector<std::string> modules{model.embedding_module, model.head_module, model.final_norm_module};
   for (int64_t layer = 0; layer < model.layers; ++layer)
-    for (const std::string& norm : {model.attention_norm_module, model.mlp_norm_module})
+    for (const std::string& norm :
+         {model.attention_norm_module, model.mlp_norm_module, model.query_norm_module, model.key_norm_module})
       if (!norm.empty()) modules.push_back(block_module(model, layer, norm));
   return modules;
 }
@@ -118,7 +119,11 @@ std::vector<std::string> peft_targets(const Architecture& model, const std::set<
   return targets;
 }
 
-void adopt_adapter(Config& config, const Architecture& model, const fs::path& adapter_folder) {
+void choose_head_name(const std::vector<std::string>& saved_modules, Architecture& model) {
+  if (std::ranges::count(saved_modules, "lm_head") > 0) model.head_module = "lm_head";
+}
+
+void adopt_adapter(Config& config, Architecture& model, const fs::path& adapter_folder) {
   const JsonSettings saved(adapter_folder / "adapter_config.json");
   if (saved.text("peft_type", "LORA") != "LORA") saved.refuse("peft_type", "isn't supported: only LORA is");
   for (const char* key :
@@ -136,6 +141,7 @@ void adopt_adapter(Config& config, const Architecture& model, const fs::path& ad
   if (lora.rank_stabilized && !saved.flag("use_rslora", false)) disagree("peft_use_rslora", "use_rslora");
   Config theirs{.file = adapter_folder / "adapter_config.json",
                 .lora = LoraConfig{.saved_modules = saved.texts("modules_to_save")}};
+  choose_head_name(theirs.lora->saved_modules, model);
   const std::set<std::string> whole = saved_modules(model, theirs);
   if (lora.saved_modules.empty()) lora.saved_modules = theirs.lora->saved_modules;
   if (!std::ranges::includes(saved_modules(model, config), whole)) disagree("lora_modules_to_save", "modules_to_save");

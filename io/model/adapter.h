@@ -27,7 +27,11 @@ std::set<std::string> adapted_modules(const Architecture& model, const Config& c
 // Those for adapter_config.json: a projection that is adapted in every block is named once.
 std::vector<std::string> peft_targets(const Architecture& model, const std::set<std::string>& modules);
 
+// GPT-NeoX's head is embed_out in its files and in older releases of transformers, and lm_head in newer ones. PEFT
+// finds it only by the name of the release at hand, so an adapter keeps the user's.
+void choose_head_name(const std::vector<std::string>& saved_modules, Architecture& model);
+
 // Fills in what the config leaves unset from the PEFT adapter that training starts from, and refuses a disagreement.
-void adopt_adapter(Config& config, const Architecture& model, const fs::path& adapter_folder);
+void adopt_adapter(Config& config, Architecture& model, const fs::path& adapter_folder);
 
 }  // namespace ballast

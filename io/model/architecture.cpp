@@ -1,5 +1,6 @@
 #include "io/model/architecture.h"
 
+#include <algorithm>
 #include <map>
 
 #include "io/model/json_settings.h"
@@ -19,13 +20,24 @@ int64_t layer_count(const JsonSettings& config, const std::string& key) {
   return layers;
 }
 
-Architecture llama(const JsonSettings& config, int64_t sequence_len) {
+// What transformers assumes of a family where config.json is silent, and what it ignores.
+struct LlamaVariant {
+  std::optional<int64_t> kv_heads;
+  std::optional<int64_t> head_size;
+  std::optional<bool> input_bias;  // of the queries, keys and values
+  std::optional<bool> output_bias;
+  std::optional<bool> mlp_bias;
+};
+
+Architecture llama_like(const JsonSettings& config, int64_t sequence_len, const LlamaVariant& usual) {
   Architecture model;
   model.hidden_size = config.size("hidden_size");
   model.layers = layer_count(config, "num_hidden_layers");
   model.heads = config.size("num_attention_heads");
-  model.kv_heads = config.size("num_key_value_heads", model.heads);
-  model.head_size = config.size("head_dim", model.hidden_size / model.heads);
+  model.kv_heads =
+      config.size("num_key_value_heads",
+                  config.mentions("num_key_value_heads") ? model.heads : usual.kv_heads.value_or(model.heads));
+  model.head_size = config.size("head_dim", usual.head_size.value_or(model.hidden_size / model.heads));
   if (model.heads % model.kv_heads != 0) config.refuse("num_key_value_heads", "must divide num_attention_heads");
   if (model.head_size % 2 != 0 || model.head_size == 0 || model.head_size > 1024)
     config.refuse(config.has("head_dim") ? "head_dim" : "hidden_size", "must give an even head size, at most 1024");
@@ -33,6 +45,8 @@ Architecture llama(const JsonSettings& config, int64_t sequence_len) {
   if (config.is_on("rope_interleaved")) config.refuse("rope_interleaved", "isn't supported for this family");
   refuse_dropout(config, {"attention_dropout"});
   model.norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6));
+  if (rotary_share(config, 1) != 1)
+    config.refuse("partial_rotary_factor", "isn't supported for this family. Use a model without it");
   model.rotary = read_rotary(config, model.head_size, sequence_len);
   if (config.has("pad_token_id")) {
     const int64_t id = config.integer("pad_token_id");
@@ -48,24 +62,103 @@ Architecture llama(const JsonSettings& config, int64_t sequence_len) {
   const int64_t queries = model.heads * model.head_size;
   const int64_t keys = model.kv_heads * model.head_size;
   const int64_t inner = config.size("intermediate_size");
-  const bool attention_bias = config.flag("attention_bias", false);
-  const bool mlp_bias = config.flag("mlp_bias", false);
+  const bool attention_bias = usual.input_bias.value_or(config.flag("attention_bias", false));
+  const bool output_bias = usual.output_bias.value_or(config.flag("attention_bias", false));
+  const bool mlp_bias = usual.mlp_bias.value_or(config.flag("mlp_bias", false));
   model.projections = {.query = {"self_attn.q_proj", queries, hidden, attention_bias},
                        .key = {"self_attn.k_proj", keys, hidden, attention_bias},
                        .value = {"self_attn.v_proj", keys, hidden, attention_bias},
-                       .output = {"self_attn.o_proj", hidden, queries, attention_bias},
+                       .output = {"self_attn.o_proj", hidden, queries, output_bias},
                        .gate = {"mlp.gate_proj", inner, hidden, mlp_bias},
                        .up = {"mlp.up_proj", inner, hidden, mlp_bias},
                        .down = {"mlp.down_proj", hidden, inner, mlp_bias}};
   return model;
 }
 
+Architecture llama(const JsonSettings& config, int64_t sequence_len) { return llama_like(config, sequence_len, {}); }
+
+// A null means none, and an absent key doesn't.
+std::optional<int64_t> sliding_window(const JsonSettings& config) {
+  if (config.mentions("sliding_window") && !config.has("sliding_window")) return {};
+  return config.size("sliding_window", 4096);
+}
+
 Architecture mistral(const JsonSettings& config, int64_t sequence_len) {
-  // transformers gives Mistral other defaults than Llama, and a window even where the key is absent.
-  for (const char* key : {"num_key_value_heads", "sliding_window"})
-    if (!config.mentions(key)) config.refuse(key, "is missing. Add it");
-  Architecture model = llama(config, sequence_len);
-  if (config.has("sliding_window")) model.window = config.size("sliding_window");
+  Architecture model = llama_like(config, sequence_len, {8, {}, false, false, false});
+  if (config.is_on("layer_types")) config.refuse("layer_types", "isn't supported for this family");
+  model.window = sliding_window(config);
+  return model;
+}
+
+std::optional<int64_t> qwen_window(const JsonSettings& config, int64_t layers, int64_t sequence_len) {
+  const std::optional<int64_t> window =
+      config.flag("use_sliding_window", false) ? sliding_window(config) : std::nullopt;
+  const std::vector<std::string> types = config.texts("layer_types");
+  const int64_t full_layers = types.empty() ? static_cast<int64_t>(config.number("max_window_layers", 28))
+                                            : std::ranges::count(types, "full_attention");
+  if (!window || full_layers >= layers || *window >= sequence_len) return {};
+  if (full_layers > 0)
+    config.refuse("use_sliding_window",
+                  "gives only some layers a window, which isn't supported. Keep sequence_len within sliding_window");
+  return window;
+}
+
+Architecture qwen2(const JsonSettings& config, int64_t sequence_len) {
+  Architecture model = llama_like(config, sequence_len, {32, {}, true, false, false});
+  model.window = qwen_window(config, model.layers, sequence_len);
+  return model;
+}
+
+Architecture qwen3(const JsonSettings& config, int64_t sequence_len) {
+  Architecture model = llama_like(config, sequence_len, {32, 128, {}, {}, false});
+  model.window = qwen_window(config, model.layers, sequence_len);
+  model.query_norm_module = "self_attn.q_norm";
+  model.key_norm_module = "self_attn.k_norm";
+  return model;
+}
+
+Activation gelu_of(const JsonSettings& config, const std::string& key, const std::string& usual) {
+  const std::string name = config.text(key, usual);
+  if (name == "gelu") return Activation::gelu_erf;
+  if (name != "gelu_new" && name != "gelu_fast" && name != "gelu_pytorch_tanh")
+    config.refuse(key, "isn't supported: gelu, gelu_new, gelu_fast and gelu_pytorch_tanh are");
+  return Activation::gelu_tanh;
+}
+
+Architecture gpt_neox(const JsonSettings& config, int64_t sequence_len) {
+  Architecture model;
+  model.hidden_size = config.size("hidden_size");
+  model.layers = layer_count(config, "num_hidden_layers");
+  model.heads = model.kv_heads = config.size("num_attention_heads");
+  model.head_size = model.hidden_size / model.heads;
+  if (model.hidden_size % model.heads != 0) config.refuse("num_attention_heads", "must divide hidden_size");
+  const double share = rotary_share(config, config.positive("rotary_pct", 0.25));
+  const auto turning = static_cast<int64_t>(static_cast<double>(model.head_size) * std::min(share, 2.0));
+  if (turning % 2 != 0 || turning == 0 || turning > model.head_size)
+    config.refuse("rotary_pct", "must give an even part of a head");
+  refuse_dropout(config, {"attention_dropout", "hidden_dropout"});
+  model.norm = NormKind::layer;
+  model.norm_epsilon = static_cast<float>(config.positive("layer_norm_eps", 1e-5));
+  model.activation = gelu_of(config, "hidden_act", "gelu");
+  model.rotary = read_rotary(config, turning, sequence_len, config.positive("rotary_emb_base", 10000));
+  model.parallel_block = config.flag("use_parallel_residual", true);
+
+  model.embedding_module = "gpt_neox.embed_in";
+  model.blocks_module = "gpt_neox.layers";
+  model.attention_norm_module = "input_layernorm";
+  model.mlp_norm_module = "post_attention_layernorm";
+  model.final_norm_module = "gpt_neox.final_layer_norm";
+  model.head_module = "embed_out";
+  const int64_t hidden = model.hidden_size;
+  const int64_t inner = config.size("intermediate_size");
+  const bool bias = config.flag("attention_bias", true);
+  model.projections = {.fused = {"attention.query_key_value", 3 * hidden, hidden, bias},
+                       .query = {"", hidden, hidden},
+                       .key = {"", hidden, hidden},
+                       .value = {"", hidden, hidden},
+                       .output = {"attention.dense", hidden, hidden, bias},
+                       .up = {"mlp.dense_h_to_4h", inner, hidden, true},
+                       .down = {"mlp.dense_4h_to_h", hidden, inner, true}};
   return model;
 }
 
@@ -78,12 +171,10 @@ Architecture gptj(const JsonSettings& config, int64_t /*sequence_len*/) {
   if (model.hidden_size % model.heads != 0) config.refuse("n_head", "must divide n_embd");
   const int64_t turning = config.size("rotary_dim", 64);
   if (turning % 2 != 0 || turning > model.head_size) config.refuse("rotary_dim", "must be even, and fit in a head");
-  if (config.text("activation_function", "gelu_new") != "gelu_new")
-    config.refuse("activation_function", "isn't supported: only gelu_new is");
   refuse_dropout(config, {"attn_pdrop", "embd_pdrop", "resid_pdrop"});
   model.norm = NormKind::layer;
   model.norm_epsilon = static_cast<float>(config.positive("layer_norm_epsilon", 1e-5));
-  model.activation = Activation::gelu_tanh;
+  model.activation = gelu_of(config, "activation_function", "gelu_new");
   model.rotary = plain_rotary(turning, 10000);
   model.rotary.interleaved = true;
   model.parallel_block = true;
@@ -114,15 +205,18 @@ NumberType weight_type(const JsonSettings& config) {
 
 Architecture read_architecture(const fs::path& model_folder, int64_t sequence_len) {
   const JsonSettings config(model_folder / "config.json");
-  const std::map<std::string, decltype(&llama)> families{{"llama", llama}, {"mistral", mistral}, {"gptj", gptj}};
+  const std::map<std::string, decltype(&llama)> families{{"llama", llama}, {"mistral", mistral},
+                                                         {"qwen2", qwen2}, {"qwen3", qwen3},
+                                                         {"gptj", gptj},   {"gpt_neox", gpt_neox}};
   const auto family = families.find(config.text("model_type"));
-  if (family == families.end()) config.refuse("model_type", "isn't a supported family: llama, mistral and gptj are");
+  if (family == families.end())
+    config.refuse("model_type", "isn't a supported family: llama, mistral, qwen2, qwen3, gptj and gpt_neox are");
   if (config.is_on("quantization_config"))
     config.refuse("quantization_config",
                   "marks weights that are quantised already. Use the original model, with `adapter: qlora`");
 
   Architecture model = family->second(config, sequence_len);
-  model.vocab_size = config.size("vocab_size");
+  model.vocab_size = model.stored_vocab_size = config.size("vocab_size");
   model.tied_embeddings = config.flag("tie_word_embeddings", false);
   model.weight_type = weight_type(config);
   return model;

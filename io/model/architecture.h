@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,7 +13,7 @@
 namespace ballast {
 
 enum class NormKind { rms, layer };
-enum class Activation { swiglu, gelu_tanh };
+enum class Activation { swiglu, gelu_tanh, gelu_erf };
 
 // One of a block's linear layers.
 struct Projection {
@@ -24,10 +25,12 @@ struct Projection {
 
 template <typename T>
 struct Projections {
-  T query, key, value, output, gate, up, down;
+  // Some families have `fused` in place of the next three, which then give only sizes. It puts out each head's query,
+  // key and value in turn.
+  T fused, query, key, value, output, gate, up, down;
 
-  std::array<T*, 7> all() { return {&query, &key, &value, &output, &gate, &up, &down}; }
-  std::array<const T*, 7> all() const { return {&query, &key, &value, &output, &gate, &up, &down}; }
+  std::array<T*, 8> all() { return {&fused, &query, &key, &value, &output, &gate, &up, &down}; }
+  std::array<const T*, 8> all() const { return {&fused, &query, &key, &value, &output, &gate, &up, &down}; }
 };
 
 struct Rotary {
@@ -38,7 +41,9 @@ struct Rotary {
 
 // A model, as a description over the layers that all families share. Module names are those of transformers.
 struct Architecture {
-  int64_t vocab_size = 0;
+  int64_t vocab_size = 0;  // with the rows that the config's tokens add
+  int64_t stored_vocab_size = 0;
+  std::map<int32_t, std::string> new_tokens;  // that the model has never been trained on
   int64_t hidden_size = 0;
   int64_t layers = 0;
   int64_t heads = 0;
@@ -59,7 +64,9 @@ struct Architecture {
   std::string embedding_module;
   std::string blocks_module;
   std::string attention_norm_module;
-  std::string mlp_norm_module;  // empty where the MLP shares attention's norm
+  std::string mlp_norm_module;    // empty where the MLP shares attention's norm
+  std::string query_norm_module;  // over each head; empty where the family has none
+  std::string key_norm_module;
   std::string final_norm_module;
   std::string head_module = "lm_head";
   Projections<Projection> projections;

@@ -11,6 +11,10 @@ namespace {
 
 constexpr double full_turn = 2 * std::numbers::pi;
 
+JsonSettings rope_section(const JsonSettings& config) {
+  return config.section(config.is_on("rope_scaling") ? "rope_scaling" : "rope_parameters");
+}
+
 // `kept` is 1 to leave a frequency alone, and 0 to slow it by the whole factor.
 float blend(float frequency, double factor, double kept) {
   kept = std::clamp(kept, 0.0, 1.0);
@@ -68,13 +72,13 @@ Rotary plain_rotary(int64_t dimensions, double theta) {
   return rotary;
 }
 
-Rotary read_rotary(const JsonSettings& config, int64_t dimensions, int64_t sequence_len) {
-  const JsonSettings rope = config.section(config.is_on("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  for (const JsonSettings* place : {&config, &rope}) {
-    if (place->number("partial_rotary_factor", 1) != 1)
-      place->refuse("partial_rotary_factor", "isn't supported for this family. Use a model without it");
-  }
-  const double theta = rope.positive("rope_theta", config.positive("rope_theta", 10000));
+double rotary_share(const JsonSettings& config, double usual) {
+  return rope_section(config).positive("partial_rotary_factor", config.positive("partial_rotary_factor", usual));
+}
+
+Rotary read_rotary(const JsonSettings& config, int64_t dimensions, int64_t sequence_len, double usual_theta) {
+  const JsonSettings rope = rope_section(config);
+  const double theta = rope.positive("rope_theta", config.positive("rope_theta", usual_theta));
   const double max_length = config.positive("max_position_embeddings", 2048);
   const std::string trained_key = "original_max_position_embeddings";
   const double trained_length = config.positive(trained_key, rope.positive(trained_key, max_length));

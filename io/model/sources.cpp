@@ -1,11 +1,32 @@
 #include "io/model/sources.h"
 
+#include <nlohmann/json.hpp>
+
+#include "io/data/vocabulary.h"
+#include "io/error.h"
+#include "io/json.h"
 #include "io/model/adapter.h"
 
 namespace ballast {
+namespace {
+
+bool has_tokenizer(const fs::path& folder) {
+  return fs::exists(folder / "tokenizer.json") || fs::exists(folder / "tokenizer.model") ||
+         fs::exists(folder / "vocab.json");
+}
+
+const std::string* first_new_token(const Architecture& model, const Split& data) {
+  for (int64_t index = 0; index < data.sample_count(); ++index)
+    for (const int32_t id : data.sample(index).ids)
+      if (id >= model.new_tokens.begin()->first && model.new_tokens.contains(id)) return &model.new_tokens.at(id);
+  return nullptr;
+}
+
+}  // namespace
 
 ModelSources fetch_model(const Config& config, hub::Parts parts) {
-  ModelSources sources{hub::model_folder(config.base_model, config.revision_of_model, hub::Parts::config)};
+  const hub::Parts description = config.data.tokens == TokenChanges() ? hub::Parts::config : hub::Parts::tokenizer;
+  ModelSources sources{hub::model_folder(config.base_model, config.revision_of_model, description)};
   if (config.lora && !config.lora->start_from.empty()) sources.adapter = hub::adapter_folder(config.lora->start_from);
   if (parts == hub::Parts::config) return sources;
   Config completed = config;
@@ -18,8 +39,36 @@ ModelSources fetch_model(const Config& config, hub::Parts parts) {
 
 Architecture describe_model(Config& config, const ModelSources& sources) {
   Architecture model = read_architecture(sources.model, config.data.sequence_len);
+  // A plan needs only config.json, and a few rows make no difference to it.
+  if (has_tokenizer(sources.model)) model.new_tokens = new_tokens(config.data.tokens, sources.model);
+  if (!model.new_tokens.empty())
+    model.vocab_size = std::max<int64_t>(model.vocab_size, model.new_tokens.rbegin()->first + 1);
+  if (config.lora) choose_head_name(config.lora->saved_modules, model);
   if (!sources.adapter.empty()) adopt_adapter(config, model, sources.adapter);
   return model;
+}
+
+PreparedData prepare_data_for(const Architecture& model, const Config& config, const ModelSources& sources) {
+  PreparedData data = prepare_data(config, sources.model, model.vocab_size);
+  if (!config.lora || model.new_tokens.empty()) return data;
+  const std::set<std::string> saved = saved_modules(model, config);
+  if (saved.contains(model.embedding_module) && saved.contains(model.head_module)) return data;
+  if (const std::string* token = first_new_token(model, data.train))
+    throw InputError(
+        "{}: the data has the added token {:?}, whose rows of the embedding and the head LoRA would leave untrained. "
+        "Add `lora_modules_to_save: [{}, lm_head]`.",
+        text_of(config.file), *token, model.embedding_module.substr(model.embedding_module.rfind('.') + 1));
+  return data;
+}
+
+std::map<std::string, std::string> changed_model_files(const Architecture& model, const Config& config,
+                                                       const ModelSources& sources) {
+  std::map<std::string, std::string> files = trained_model_files(config.data, sources.model);
+  if (model.vocab_size == model.stored_vocab_size) return files;
+  Json grown = read_json_object(sources.model / "config.json");
+  grown["vocab_size"] = model.vocab_size;
+  files["config.json"] = grown.dump(2) + "\n";
+  return files;
 }
 
 }  // namespace ballast

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "io/config/config.h"
+#include "io/data/prepared.h"
 #include "io/hub/hub.h"
 #include "io/model/architecture.h"
 
@@ -15,7 +16,15 @@ struct ModelSources {
 // Downloads what is missing. The weights come last, so that a model which can't be trained is refused first.
 ModelSources fetch_model(const Config& config, hub::Parts parts);
 
-// Reads the model's config.json, and completes the config from the adapter that it starts from.
+// Reads the model's config.json, grows its vocabulary for the config's tokens, and completes the config from the
+// adapter that it starts from.
 Architecture describe_model(Config& config, const ModelSources& sources);
+
+// prepare_data, which is refused if it has new tokens that the config would leave untrained.
+PreparedData prepare_data_for(const Architecture& model, const Config& config, const ModelSources& sources);
+
+// By name, the files that a result needs in place of the model's own.
+std::map<std::string, std::string> changed_model_files(const Architecture& model, const Config& config,
+                                                       const ModelSources& sources);
 
 }  // namespace ballast

@@ -77,7 +77,7 @@ std::string fetch_and_prepare(Config config, const Architecture& model, bool lea
   const ModelSources sources = fetch_model(config, hub::Parts::weights);
   if (leaves_data) return "";
   config.data.processes = config.data.processes.value_or(std::min(login_node_threads, std::ssize(allowed_cpus())));
-  const PreparedData data = prepare_data(config, sources.model, model.vocab_size);
+  const PreparedData data = prepare_data_for(model, config, sources);
   log::info("{}", data.report);
   return data.fingerprint;
 }
@@ -209,8 +209,10 @@ ExitStatus submit(const Arguments& arguments) {
 
   require_no_job(config.output_dir);
   require_none_queued(config.output_dir, RunState::read(config.output_dir));
-  check_resumable(completed, fresh, fetch_and_prepare(config, model, arguments.has("prepare-in-job")));
-  const auto may_move_cache = [](const std::string& line) { return line.find("HF_") != std::string::npos || line.find("XDG_") != std::string::npos; };
+  check_resumable(completed, fresh, fetch_and_prepare(completed, model, arguments.has("prepare-in-job")));
+  const auto may_move_cache = [](const std::string& line) {
+    return line.find("HF_") != std::string::npos || line.find("XDG_") != std::string::npos;
+  };
   if (std::ranges::none_of(config.launch.setup, may_move_cache)) script.exports["HF_HUB_OFFLINE"] = "1";
   const std::string id = enqueue(config.output_dir, JobFiles(config, script, groups), fresh);
   log::info("Submitted job {}. Follow it with: ballast status {}", id, slurm::shell_word(text_of(config.output_dir)));

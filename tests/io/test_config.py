@@ -1,7 +1,6 @@
 """The config reader against PyYAML, real configs and its own manual."""
 
 import os
-import re
 import subprocess
 
 import yaml
@@ -44,16 +43,33 @@ def test_every_scenario_loads():
         assert result.stderr == ""
 
 
-def test_axolotl_files_have_no_unknown_key_and_load_without_what_is_unsupported():
-    paths = sorted(places.sample("axolotl").glob("*.y*ml"))
+def test_axolotl_files_load_and_what_is_written_of_them_reads_back(tmp_path):
+    paths = [path for path in sorted(places.sample("axolotl").glob("*.y*ml")) if "bigstral" not in path.name]
     assert paths
     keys = ["sequence_len", "sample_packing", "learning_rate", "val_set_size", "micro_batch_size", "num_epochs"]
     keys += ["gradient_accumulation_steps", "warmup_steps", "warmup_ratio", "evals_per_epoch", "weight_decay"]
+    keys += ["special_tokens", "chat_template", "loss_watchdog_threshold"]
     for path in paths:
-        problems = re.findall(r":\d+: ([\w.]+): (.*)", load_config(path).stderr)
-        assert all("supported in this version" in message for _, message in problems), problems
-        removals = [f"{key}=null" for key, _ in problems]
-        assert_read_as_by_pyyaml(path, load_config(path, *removals), keys)
+        result = load_config(path)
+        assert_read_as_by_pyyaml(path, result, keys)
+        (tmp_path / "written.yaml").write_text(result.stdout)
+        assert load_config(tmp_path / "written.yaml").stdout == result.stdout
+        if "fsdp_offload_params: true" in path.read_text():
+            written = yaml.safe_load(result.stdout)
+            assert (written["sharding"], written["offload"]["parameters"], written["offload"]["optimizer"]) == ("full", "cpu", "cpu")
+
+
+def test_the_keys_of_a_data_set_read_back(tmp_path):
+    custom = {"format": "[INST] {instruction}\n{input}", "field_output": "a: b", "system_prompt": "no"}
+    chats = {"type": "sharegpt", "chat_template": "chatml", "roles": {"user": ["asker", "me"]}, "drop_system_message": True}
+    source = {"path": "org/name", "name": "en", "split": "train[:20%]", "data_files": ["a/*.csv"], "ds_type": "csv"}
+    settings = {"base_model": "m", "datasets": [source | {"type": custom}], "test_datasets": [source | chats], "tokens": ["<a>"]}
+    settings["special_tokens"] = {"eos_token": "<|im_end|>", "additional_special_tokens": ["<b>", "c, d"]}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings))
+    result = load_config(tmp_path / "job.yaml")
+    assert_read_as_by_pyyaml(tmp_path / "job.yaml", result, ["tokens", "special_tokens"])
+    for key in ("datasets", "test_datasets"):
+        assert settings[key][0].items() <= yaml.safe_load(result.stdout)[key][0].items()
 
 
 def test_pyyaml_reads_what_is_written(tmp_path):

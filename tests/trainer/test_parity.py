@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import oracle
-from jobs import LORA, Job, ballast, random_sample, random_samples, write_model
+from jobs import LORA, SIMULATED, Job, ballast, random_sample, random_samples, write_model
 
 pytestmark = pytest.mark.gpu
 
@@ -54,6 +54,9 @@ def test_ten_steps_match_on_any_number_of_ranks(job_and_oracle, ranks):
 MODELS = {
     "gptj": {"family": "gptj"},
     "mistral-window": {"family": "mistral", "sliding_window": 7},
+    "qwen2": {"family": "qwen2", "tie_word_embeddings": True},
+    "qwen3": {"family": "qwen3"},
+    "gpt-neox": {"family": "gpt_neox"},
     "biases": {"attention_bias": True, "mlp_bias": True},
     "one-key-head": {"num_key_value_heads": 1},
     "no-grouping": {"num_key_value_heads": 6},
@@ -188,3 +191,24 @@ def test_pitfall_11_rope_scaling_is_honoured(tmp_path, llama, kind, spelling):
 def test_pitfall_27_three_rows_for_two_ranks(tmp_path, llama):
     job = Job(tmp_path, llama, random_samples(3), global_batch_size=2, max_steps=6)
     assert_same_training(job, job.train(2), oracle.train(job))
+
+
+OLD_SPELLINGS = {
+    "pythia": (
+        {"family": "gpt_neox", "use_parallel_residual": False, "hidden_act": "gelu_fast"},
+        {"rotary_pct": 0.6, "rotary_emb_base": 300},
+    ),
+    "mistral": ({"family": "mistral", "num_attention_heads": 16, "num_key_value_heads": 8}, {"num_key_value_heads": ...}),
+    "qwen2": ({"family": "qwen2"}, {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 0, "layer_types": ...}),
+    "qwen3": ({"family": "qwen3", "head_dim": 128, "attention_bias": True}, {"head_dim": ..., "rope_theta": 70.0}),
+}
+
+
+@pytest.mark.parametrize("name", OLD_SPELLINGS)
+def test_old_spellings_and_absent_keys_with_recomputation(tmp_path, name):
+    model, edits = OLD_SPELLINGS[name]
+    job = make_job(tmp_path, False, model, max_steps=4, gradient_checkpointing=True, micro_batch_size=2)
+    path = tmp_path / "model/config.json"
+    config = json.loads(path.read_text()) | {"rope_parameters": ...} | edits
+    path.write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+    assert_same_training(job, job.train(**SIMULATED), oracle.train(job))

@@ -105,8 +105,10 @@ def test_resume_from_checkpoint_starts_elsewhere_or_goes_back(job):
         ({"tie_word_embeddings": True}, ["embed_tokens"]),
         ({"tie_word_embeddings": True}, ["norm"]),
         ({"family": "gptj"}, ["wte", "lm_head", "ln_1"]),
+        ({"family": "gpt_neox", "tie_word_embeddings": True}, ["embed_in", "lm_head"]),
+        ({"family": "qwen3"}, ["norm"]),
     ],
-    ids=["both", "head", "embedding", "norms", "gptj"],
+    ids=["both", "head", "embedding", "norms", "gptj", "gpt-neox", "qwen3"],
 )
 def test_pitfall_9_whole_modules_train_as_in_peft_and_survive_a_merge(tmp_path, model, modules):
     base = write_model(tmp_path / "model", **model)

@@ -284,6 +284,7 @@ std::vector<Case> kernel_cases() {
   add_rotations(cases);
   add_activations(cases, "swiglu", Activation::swiglu);
   add_activations(cases, "gelu", Activation::gelu_tanh);
+  add_activations(cases, "exact gelu", Activation::gelu_erf);
   add_dropout(cases);
   add_attention(cases, 1, 1, {4, {0, 1, 4}});
   add_attention(cases, 6, 2, {10, {0, 5, 6, 6, 27}});

@@ -117,7 +117,11 @@ void CpuKernels::activate(ConstMatrix gate, ConstMatrix up, Matrix y, Activation
     FloatRows ups(up);
     FloatRows outputs(y);
     for (int64_t row = begin; row < end; ++row) {
-      vector::activate(gates.read(row), ups.read(row), outputs.blank(row), up.columns);
+      if (activation == Activation::gelu_erf) {
+        vector::exact_gelu(ups.read(row), outputs.blank(row), up.columns);
+      } else {
+        vector::activate(gates.read(row), ups.read(row), outputs.blank(row), up.columns);
+      }
       outputs.store(row);
     }
   });
@@ -129,7 +133,11 @@ void CpuKernels::activate_backward(Matrix gate, Matrix up, ConstMatrix dy, Activ
     FloatRows ups(up);
     FloatRows gradients(dy);
     for (int64_t row = begin; row < end; ++row) {
-      vector::activate_backward(gates.read(row), ups.read(row), gradients.read(row), up.columns);
+      if (activation == Activation::gelu_erf) {
+        vector::exact_gelu_backward(ups.read(row), gradients.read(row), up.columns);
+      } else {
+        vector::activate_backward(gates.read(row), ups.read(row), gradients.read(row), up.columns);
+      }
       gates.store(row);
       ups.store(row);
     }

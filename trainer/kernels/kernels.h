@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 #include <optional>
 #include <span>
 #include <vector>
@@ -15,6 +16,8 @@ namespace ballast {
 // GELU's tanh form is x * sigmoid(gelu_linear * x + gelu_cubic * x^3).
 constexpr float gelu_linear = 1.5957691216057308F;
 constexpr float gelu_cubic = gelu_linear * 0.044715F;
+constexpr float root_half = std::numbers::sqrt2_v<float> / 2;
+constexpr float normal_peak = std::numbers::inv_sqrtpi_v<float> * root_half;
 
 enum class Write { replace, add };
 

@@ -63,7 +63,8 @@ Tensor rotated(const Tensor& x, const Tensor& table, RotarySpec spec) {
 }
 
 Tensor activated(const Tensor& gate, const Tensor& up, Activation activation) {
-  return activation == Activation::swiglu ? at::silu(gate) * up : at::gelu(up, "tanh");
+  return activation == Activation::swiglu ? at::silu(gate) * up
+                                          : at::gelu(up, activation == Activation::gelu_tanh ? "tanh" : "none");
 }
 
 // The outputs, and the logarithms of the softmax's sums.

@@ -61,6 +61,18 @@ HWY_INLINE Vector exp(Vector x) {
 
 HWY_INLINE Vector sigmoid(Vector x) { return all(1) / (all(1) + exp(hn::Neg(x))); }
 
+// From the classic Chebyshev fit of erfc, which is within 1.2e-7 of it in the tail too.
+HWY_INLINE Vector normal_distribution(Vector x) {
+  const Vector z = hn::Abs(x) * all(root_half);
+  const Vector t = all(1) / hn::MulAdd(z, all(0.5F), all(1));
+  Vector series = all(0.17087277F);
+  for (const float term : {-0.82215223F, 1.48851587F, -1.13520398F, 0.27886807F, -0.18628806F, 0.09678418F, 0.37409196F,
+                           1.00002368F, -1.26551223F})
+    series = hn::MulAdd(series, t, all(term));
+  const Vector tail = all(0.5F) * t * exp(hn::NegMulAdd(z, z, series));
+  return hn::IfThenElse(hn::Lt(x, all(0)), tail, all(1) - tail);
+}
+
 HWY_INLINE Vector gelu_gate(Vector x) { return sigmoid(x * hn::MulAdd(x * x, all(gelu_cubic), all(gelu_linear))); }
 
 template <typename Half>
@@ -185,6 +197,18 @@ void activate_backward(float* gate, float* up, const float* dy, int64_t count) {
   });
 }
 
+void exact_gelu(const float* x, float* y, int64_t count) {
+  each(count, [=](auto at) { at.store(at.load(x) * normal_distribution(at.load(x)), y); });
+}
+
+void exact_gelu_backward(float* x, const float* dy, int64_t count) {
+  each(count, [=](auto at) {
+    const Vector value = at.load(x);
+    const Vector density = all(normal_peak) * exp(all(-0.5F) * value * value);
+    at.store(at.load(dy) * hn::MulAdd(value, density, normal_distribution(value)), x);
+  });
+}
+
 // Plain C++, which the compiler vectorises where the instruction set multiplies 64-bit lanes.
 void dropout(const float* x, uint64_t key, float probability, float* y, int64_t count) {
   const float scale = 1 / (1 - probability);
@@ -248,6 +272,10 @@ void activate(const float* gate, const float* up, float* y, int64_t count) {
 }
 void activate_backward(float* gate, float* up, const float* dy, int64_t count) {
   BALLAST_DISPATCH(activate_backward, gate, up, dy, count);
+}
+void exact_gelu(const float* x, float* y, int64_t count) { BALLAST_DISPATCH(exact_gelu, x, y, count); }
+void exact_gelu_backward(float* x, const float* dy, int64_t count) {
+  BALLAST_DISPATCH(exact_gelu_backward, x, dy, count);
 }
 void dropout(const float* x, uint64_t key, float probability, float* y, int64_t count) {
   BALLAST_DISPATCH(dropout, x, key, probability, y, count);

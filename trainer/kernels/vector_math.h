@@ -32,6 +32,8 @@ void turn(float* a, float* b, const float* cosines, const float* sines, float di
 // As in Kernels. A null `gate` means GELU.
 void activate(const float* gate, const float* up, float* y, int64_t count);
 void activate_backward(float* gate, float* up, const float* dy, int64_t count);
+void exact_gelu(const float* x, float* y, int64_t count);
+void exact_gelu_backward(float* x, const float* dy, int64_t count);  // replaces x by its gradient
 void dropout(const float* x, uint64_t key, float probability, float* y, int64_t count);
 void adamw(const float* gradient, float* weights, float* first, float* second, const AdamWSpec& spec, int64_t count);
 

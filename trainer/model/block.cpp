@@ -21,6 +21,8 @@ Block::Block(RankState& rank, Layers& layers, int64_t block, const MicroBatch& b
   queries_ = saved(buffers_.queries, model_.projections.query.outputs);
   keys_ = saved(buffers_.keys, model_.projections.key.outputs);
   values_ = saved(buffers_.values, keys_.columns);
+  raw_queries_ = tensors_.query_norm.weight ? saved(buffers_.raw_queries, queries_.columns) : queries_;
+  raw_keys_ = tensors_.key_norm.weight ? saved(buffers_.raw_keys, keys_.columns) : keys_;
   attended_ = saved(buffers_.attended, queries_.columns);
   mlp_input_ = saved(buffers_.mlp_inputs, model_.hidden_size);
   log_sums_ = {rank.memory.at(buffers_.log_sums, saved_index_), NumberType::fp32, batch.tokens(), model_.heads};
@@ -33,13 +35,39 @@ void Block::rotate(Matrix queries, Matrix keys, bool backward) {
     kernels_.rotate(heads, table, batch_.positions, {model_.head_size, model_.rotary.interleaved, backward});
 }
 
+// A row for each head of each token.
+Matrix Block::by_head(Matrix heads) const {
+  return {heads.bytes(), heads.type, heads.rows * heads.columns / model_.head_size, model_.head_size};
+}
+
+// The queries, the keys or the values, by head.
+Matrix Block::part_of_fused(int part) const {
+  return rank_.matrix(buffers_.fused, batch_.tokens() * model_.heads, 3 * model_.head_size)
+      .column_range(part * model_.head_size, model_.head_size);
+}
+
+void Block::project(ConstMatrix normed) {
+  const Projections<LinearTensors>& linear = tensors_.projections;
+  const Tokens tokens(batch_);
+  if (linear.fused.weight) {
+    layers_.linear(linear.fused, normed, scratch(buffers_.fused, model_.projections.fused.outputs), Write::replace,
+                   tokens);
+    int part = 0;
+    for (const Matrix& heads : {raw_queries_, raw_keys_, values_})
+      kernels_.convert(part_of_fused(part++), by_head(heads));
+  } else {
+    layers_.linear(linear.query, normed, raw_queries_, Write::replace, tokens);
+    layers_.linear(linear.key, normed, raw_keys_, Write::replace, tokens);
+    layers_.linear(linear.value, normed, values_, Write::replace, tokens);
+  }
+  if (tensors_.query_norm.weight) layers_.norm(tensors_.query_norm, by_head(raw_queries_), by_head(queries_));
+  if (tensors_.key_norm.weight) layers_.norm(tensors_.key_norm, by_head(raw_keys_), by_head(keys_));
+}
+
 void Block::attend(ConstMatrix input) {
   const Matrix normed = scratch(buffers_.normed, model_.hidden_size);
-  const Tokens tokens(batch_);
   layers_.norm(tensors_.attention_norm, input, normed);
-  layers_.linear(tensors_.projections.query, normed, queries_, Write::replace, tokens);
-  layers_.linear(tensors_.projections.key, normed, keys_, Write::replace, tokens);
-  layers_.linear(tensors_.projections.value, normed, values_, Write::replace, tokens);
+  project(normed);
   rotate(queries_, keys_, false);
   kernels_.attention(queries_, keys_, values_, attended_, log_sums_, rank_.memory[buffers_.attention_workspace],
                      batch_.attention);
@@ -123,16 +151,34 @@ void Block::attention_backward() {
   rotate(d_queries, d_keys, true);
 }
 
+// Returns the gradient of the heads before their norm, if they have one, in `spare`.
+Matrix Block::through_norm(const NormTensors& norm, Matrix raw, Matrix gradient, Matrix spare) {
+  if (!norm.weight) return gradient;
+  rank_.device.zero(Stream::compute, spare.bytes());
+  layers_.norm_backward(norm, by_head(raw), by_head(gradient), by_head(spare));
+  return spare;
+}
+
 void Block::projections_backward(ConstMatrix input) {
   const Matrix normed = scratch(buffers_.normed, model_.hidden_size);
   const Matrix d_normed = scratch(buffers_.d_normed, model_.hidden_size);
-  const auto back = [&](const LinearTensors& linear, const Buffer& gradient, int64_t columns, Write write) {
-    layers_.linear_backward(linear, normed, scratch(gradient, columns), d_normed, write, Tokens(batch_));
+  const auto back = [&](const LinearTensors& linear, ConstMatrix gradient, Write write) {
+    layers_.linear_backward(linear, normed, gradient, d_normed, write, Tokens(batch_));
   };
+  const Matrix d_queries =
+      through_norm(tensors_.query_norm, raw_queries_, scratch(buffers_.d_queries, queries_.columns), queries_);
+  const Matrix d_keys = through_norm(tensors_.key_norm, raw_keys_, scratch(buffers_.d_keys, keys_.columns), keys_);
+  const Matrix d_values = scratch(buffers_.d_values, keys_.columns);
   layers_.norm(tensors_.attention_norm, input, normed);
-  back(tensors_.projections.query, buffers_.d_queries, queries_.columns, Write::replace);
-  back(tensors_.projections.key, buffers_.d_keys, keys_.columns, Write::add);
-  back(tensors_.projections.value, buffers_.d_values, keys_.columns, Write::add);
+  if (tensors_.projections.fused.weight) {
+    int part = 0;
+    for (const Matrix& heads : {d_queries, d_keys, d_values}) kernels_.convert(by_head(heads), part_of_fused(part++));
+    back(tensors_.projections.fused, scratch(buffers_.fused, model_.projections.fused.outputs), Write::replace);
+  } else {
+    back(tensors_.projections.query, d_queries, Write::replace);
+    back(tensors_.projections.key, d_keys, Write::add);
+    back(tensors_.projections.value, d_values, Write::add);
+  }
   layers_.norm_backward(tensors_.attention_norm, input, d_normed, batch_.hidden);
 }
 

@@ -22,6 +22,10 @@ class Block {
   };
 
   void attend(ConstMatrix input);
+  void project(ConstMatrix normed);
+  Matrix by_head(Matrix heads) const;
+  Matrix part_of_fused(int part) const;
+  Matrix through_norm(const NormTensors& norm, Matrix raw, Matrix gradient, Matrix spare);
   void rotate(Matrix queries, Matrix keys, bool backward);
   void add_attention_output(Matrix to);
   template <typename Work>
@@ -45,6 +49,7 @@ class Block {
   bool recomputed_;
   int64_t saved_index_;
   Matrix queries_, keys_, values_, attended_, log_sums_, mlp_input_;  // what the backward pass needs
+  Matrix raw_queries_, raw_keys_;  // the same as the first two, unless the heads have norms
 };
 
 // Fills the table of each position's cosines and sines.

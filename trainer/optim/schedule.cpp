@@ -28,9 +28,22 @@ Schedule::Schedule(const Config& config, int64_t steps_per_epoch)
   if (loop_.logging == Interval{}) loop_.logging.steps = std::clamp(std::floor(0.005 * real(total_steps_)), 1.0, 10.0);
 }
 
+// Its scheduler starts from -1, and so is a step behind transformers'.
+double Schedule::deepspeed_share(int64_t step) const {
+  const double done = real(step - 2);
+  const double warmup = real(std::max<int64_t>(2, warmup_steps_));
+  if (done < 0) return 0;
+  if (done < warmup)
+    return optimizer_.warmup_type == OptimizerConfig::Warmup::deepspeed_log ? std::log(done + 1) / std::log(warmup)
+                                                                            : done / warmup;
+  if (optimizer_.schedule == OptimizerConfig::Schedule::constant_with_warmup) return 1;
+  return (real(total_steps_) - done) / std::max(1.0, real(total_steps_) - warmup);
+}
+
 double Schedule::learning_rate(int64_t step) const {
   using enum OptimizerConfig::Schedule;
   const double peak = *optimizer_.learning_rate;
+  if (optimizer_.warmup_type) return std::lerp(optimizer_.warmup_min_lr.value_or(0), peak, deepspeed_share(step));
   const int64_t done = step - 1;
   if (optimizer_.schedule == constant) return peak;
   if (done < warmup_steps_) return peak * real(done) / real(warmup_steps_);

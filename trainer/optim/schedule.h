@@ -22,6 +22,7 @@ class Schedule {
   int64_t saves_after(int64_t step) const;
 
  private:
+  double deepspeed_share(int64_t step) const;                       // of the way from the lowest rate to the highest
   int64_t times_due(const Interval& interval, int64_t step) const;  // up to that step
   bool is_due(const Interval& interval, int64_t step) const;
 

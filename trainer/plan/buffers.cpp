@@ -168,6 +168,8 @@ ActivationBuffers add_activations(BufferList& list, const Job& job, const Settin
   it.queries = add(tokens * queries, kept + shared);
   it.keys = add(tokens * keys, kept + shared);
   it.values = add(tokens * keys, kept + shared);
+  it.raw_queries = add(tokens * queries, model.query_norm_module.empty() ? 0 : kept + shared);
+  it.raw_keys = add(tokens * keys, model.key_norm_module.empty() ? 0 : kept + shared);
   it.attended = add(tokens * queries, kept + shared);
   it.log_sums = list.add(name, Place::device, tokens * model.heads * float_bytes, kept + shared);
   it.mlp_inputs = add(tokens * hidden, kept + shared);
@@ -177,6 +179,7 @@ ActivationBuffers add_activations(BufferList& list, const Job& job, const Settin
   it.tile_ups = add(it.mlp_tile * inner, shared);
 
   name = "block workspace";
+  it.fused = add(tokens * model.projections.fused.outputs);
   it.normed = add(tokens * hidden);
   it.d_normed = add(tokens * std::max(hidden, queries));
   it.d_queries = add(tokens * queries);

@@ -41,10 +41,11 @@ struct ActivationBuffers {
   Buffer block_inputs, passing_inputs;
   // One for each micro-batch of each block that isn't recomputed, and then one that the recomputed blocks share.
   Buffer queries, keys, values, attended, log_sums, mlp_inputs;
-  Buffer gates, ups;  // the recomputed blocks have a tile's worth instead:
+  Buffer raw_queries, raw_keys;  // before their norms, where there are any
+  Buffer gates, ups;             // the recomputed blocks have a tile's worth instead:
   Buffer tile_gates, tile_ups;
 
-  Buffer normed, d_normed, d_queries, d_keys, d_values, activated, attention_workspace;
+  Buffer fused, normed, d_normed, d_queries, d_keys, d_values, activated, attention_workspace;
   Buffer expanded_weights, low_rank, dropped;
   Buffer head_normed, d_head_normed, logits, d_logits;
   Buffer rotary_table, totals;

@@ -86,6 +86,11 @@ class Builder {
     block.attention_norm = add_norm(block_module(model_, layer, model_.attention_norm_module));
     block.mlp_norm = model_.mlp_norm_module.empty() ? block.attention_norm
                                                     : add_norm(block_module(model_, layer, model_.mlp_norm_module));
+    if (!model_.query_norm_module.empty()) {
+      block.query_norm = {
+          add_base(block_module(model_, layer, model_.query_norm_module) + ".weight", {model_.head_size})};
+      block.key_norm = {add_base(block_module(model_, layer, model_.key_norm_module) + ".weight", {model_.head_size})};
+    }
     const auto shapes = model_.projections.all();
     for (size_t index = 0; index < shapes.size(); ++index)
       if (const Projection& shape = *shapes[index]; !shape.module.empty())

@@ -64,7 +64,7 @@ struct LinearTensors {
 };
 
 struct BlockTensors {
-  NormTensors attention_norm, mlp_norm;
+  NormTensors attention_norm, mlp_norm, query_norm, key_norm;
   Projections<LinearTensors> projections;
 };
 

@@ -2,7 +2,8 @@
 
 #include <optional>
 
-#include "io/model/safetensors.h"
+#include "io/model/base_weights.h"
+#include "io/model/sources.h"
 #include "trainer/plan/job.h"
 
 namespace ballast {
@@ -10,10 +11,9 @@ namespace ballast {
 // The weights that a run starts from: the base model's, and adapters that are read or drawn.
 class InitialWeights {
  public:
-  // `adapter_folder` is empty if the adapters are new.
-  InitialWeights(const fs::path& model_folder, const fs::path& adapter_folder);
+  InitialWeights(const ModelSources& sources, const Architecture& model);
 
-  const WeightFiles& base() const { return base_; }
+  const WeightFiles& base() const { return base_.files(); }
   // The narrowest type that holds all of the base model's weights exactly, whatever config.json says.
   NumberType base_type() const;
 
@@ -24,12 +24,13 @@ class InitialWeights {
 
  private:
   std::string name_in_base(const Job& job, const Tensor& tensor) const;  // empty for a LoRA matrix
+  std::string head_name() const { return base_.stored_name("lm_head.weight"); }
   bool is_in_adapter(const Tensor& tensor) const;
   void check_tied_copy(const Job& job) const;
 
   fs::path model_folder_;
   fs::path adapter_folder_;
-  WeightFiles base_;
+  BaseWeights base_;
   std::optional<WeightFiles> adapter_;
 };
 

@@ -106,18 +106,24 @@ struct Rotate {
   }
 };
 
-// SiLU and GELU's tanh form are both x * sigmoid(linear * x + cubic * x^3).
+// SiLU and GELU's tanh form are both x * sigmoid(linear * x + cubic * x^3). The exact GELU is x times the normal
+// distribution.
 struct Gate {
   float linear;
   float cubic;
+  bool is_normal = false;
 
   static Gate of(Activation activation) {
-    return activation == Activation::swiglu ? Gate{1, 0} : Gate{gelu_linear, gelu_cubic};
+    return activation == Activation::swiglu ? Gate{1, 0}
+                                            : Gate{gelu_linear, gelu_cubic, activation == Activation::gelu_erf};
   }
-  BALLAST_BODY float opening(float x) const { return 1 / (1 + expf(-x * (linear + cubic * x * x))); }
+  BALLAST_BODY float opening(float x) const {
+    return is_normal ? erfcf(-x * root_half) / 2 : 1 / (1 + expf(-x * (linear + cubic * x * x)));
+  }
   BALLAST_BODY float value(float x) const { return x * opening(x); }
   BALLAST_BODY float slope(float x) const {
     const float open = opening(x);
+    if (is_normal) return open + x * normal_peak * expf(-x * x / 2);
     return open + x * open * (1 - open) * (linear + 3 * cubic * x * x);
   }
 };

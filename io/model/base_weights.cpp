@@ -1,0 +1,62 @@
+#include "io/model/base_weights.h"
+
+#include <algorithm>
+#include <array>
+
+namespace ballast {
+namespace {
+
+bool ends_with_any(std::string_view name, std::initializer_list<std::string_view> endings) {
+  return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
+}
+
+bool has_row_for_each_token(std::string_view name) {
+  return name.starts_with("lm_head.") ||
+         ends_with_any(name, {".embed_tokens.weight", ".wte.weight", ".embed_in.weight", "embed_out.weight"});
+}
+
+}  // namespace
+
+bool is_derived(std::string_view name) {
+  return ends_with_any(name, {".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias"});
+}
+
+std::string BaseWeights::stored_name(const std::string& name) const {
+  constexpr std::array heads{"lm_head.weight", "embed_out.weight"};
+  if (files_.contains(name) || (name != heads[0] && name != heads[1])) return name;
+  const char* other = heads.at(name == heads[0] ? 1 : 0);
+  return files_.contains(other) ? other : name;
+}
+
+Shape BaseWeights::shape(const std::string& stored) const {
+  Shape shape = files_.shape(stored);
+  if (has_row_for_each_token(stored) && !shape.empty()) shape.front() = std::max(shape.front(), vocab_size_);
+  return shape;
+}
+
+const std::vector<float>& BaseWeights::mean_row(const std::string& stored) const {
+  std::vector<float>& mean = mean_rows_[stored];
+  if (!mean.empty()) return mean;
+  const int64_t rows = files_.shape(stored).front();
+  const int64_t elements = element_count(files_.shape(stored));
+  std::vector<double> sums(static_cast<size_t>(elements / rows));
+  std::vector<float> piece;
+  for (int64_t first = 0; first < elements; first += std::ssize(piece)) {
+    piece.resize(static_cast<size_t>(std::min<int64_t>(elements - first, 1 << 16)));
+    files_.read(stored, first, std::as_writable_bytes(std::span(piece)), NumberType::fp32);
+    for (int64_t at = 0; at < std::ssize(piece); ++at) sums[(first + at) % std::ssize(sums)] += piece[at];
+  }
+  for (const double sum : sums) mean.push_back(static_cast<float>(sum / static_cast<double>(rows)));
+  return mean;
+}
+
+void BaseWeights::read(const std::string& stored, int64_t first, std::span<float> into) const {
+  const int64_t from_files = std::clamp<int64_t>(element_count(files_.shape(stored)) - first, 0, std::ssize(into));
+  if (from_files > 0)
+    files_.read(stored, first, std::as_writable_bytes(into.first(static_cast<size_t>(from_files))), NumberType::fp32);
+  if (from_files == std::ssize(into)) return;
+  const std::vector<float>& mean = mean_row(stored);
+  for (int64_t at = from_files; at < std::ssize(into); ++at) into[at] = mean[(first + at) % std::ssize(mean)];
+}
+
+}  // namespace ballast
