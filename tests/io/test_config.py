@@ -56,14 +56,28 @@ def test_axolotl_files_load_and_what_is_written_of_them_reads_back(tmp_path):
         assert load_config(tmp_path / "written.yaml").stdout == result.stdout
         if "fsdp_offload_params: true" in path.read_text():
             written = yaml.safe_load(result.stdout)
-            assert (written["sharding"], written["offload"]["parameters"], written["offload"]["optimizer"]) == ("full", "cpu", "cpu")
+            assert (written["sharding"], written["offload"]["parameters"], written["offload"]["optimizer"]) == (
+                "full",
+                "cpu",
+                "cpu",
+            )
 
 
 def test_the_keys_of_a_data_set_read_back(tmp_path):
     custom = {"format": "[INST] {instruction}\n{input}", "field_output": "a: b", "system_prompt": "no"}
-    chats = {"type": "sharegpt", "chat_template": "chatml", "roles": {"user": ["asker", "me"]}, "drop_system_message": True}
+    chats = {
+        "type": "sharegpt",
+        "chat_template": "chatml",
+        "roles": {"user": ["asker", "me"]},
+        "drop_system_message": True,
+    }
     source = {"path": "org/name", "name": "en", "split": "train[:20%]", "data_files": ["a/*.csv"], "ds_type": "csv"}
-    settings = {"base_model": "m", "datasets": [source | {"type": custom}], "test_datasets": [source | chats], "tokens": ["<a>"]}
+    settings = {
+        "base_model": "m",
+        "datasets": [source | {"type": custom}],
+        "test_datasets": [source | chats],
+        "tokens": ["<a>"],
+    }
     settings["special_tokens"] = {"eos_token": "<|im_end|>", "additional_special_tokens": ["<b>", "c, d"]}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings))
     result = load_config(tmp_path / "job.yaml")

@@ -21,7 +21,11 @@ def test_the_file_gives_what_the_yaml_lacks_however_it_was_saved(tmp_path):
         "fp16": {"enabled": True, "hysteresis": 2},
         "optimizer": {"type": "Adam", "params": {"lr": "auto", "betas": [0.8, 0.9], "eps": 1e-6}},
         "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": 3e-4, "total_num_steps": 1e3}},
-        "zero_optimization": {"stage": 3, "sub_group_size": 1e9, "offload_param": {"device": "cpu", "pin_memory": True}},
+        "zero_optimization": {
+            "stage": 3,
+            "sub_group_size": 1e9,
+            "offload_param": {"device": "cpu", "pin_memory": True},
+        },
     }
     result = fold(tmp_path, deepspeed, gradient_accumulation_steps=3, bf16="auto")
     written = yaml.safe_load(result.stdout)

@@ -89,7 +89,12 @@ def test_a_task_of_an_array_hands_over_only_itself_and_its_follow_up_isnt_fresh(
     held.hold(5)
     script = held.folder / "own.sbatch"
     launch = f"exec ballast launch {held.config(device='simulated')} --fresh --follow-up {script}"
-    lines = ["#!/bin/bash", "#SBATCH -N2 --gpus=4 --no-requeue -o /dev/null", '[ "$SLURM_ARRAY_TASK_ID" = 0 ] && exec sleep 200', launch]
+    lines = [
+        "#!/bin/bash",
+        "#SBATCH -N2 --gpus=4 --no-requeue -o /dev/null",
+        '[ "$SLURM_ARRAY_TASK_ID" = 0 ] && exec sleep 200',
+        launch,
+    ]
     script.write_text("\n".join(lines))
     number = cluster.run("sbatch", "--parsable", "--array=0-1", "--nodes=1", "--gpus=1", script).stdout.strip()
     held.wait_until_held()

@@ -23,7 +23,13 @@ LLAMA = {
     "head_dim": 10,
 }
 GPTJ = {"n_embd": 42, "n_head": 3, "n_layer": 3, "n_inner": 107, "rotary_dim": 6}
-NEOX = {"hidden_size": 42, "intermediate_size": 107, "num_hidden_layers": 3, "num_attention_heads": 3, "rotary_pct": 0.3}
+NEOX = {
+    "hidden_size": 42,
+    "intermediate_size": 107,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 3,
+    "rotary_pct": 0.3,
+}
 LORA = {"adapter": "lora", "lora_r": 5, "lora_alpha": 12, "lora_target_linear": True}
 QLORA = LORA | {"adapter": "qlora"}
 # `ctest -L gpu` runs the tests that are marked `gpu` on CUDA, in place of both the CPU and the simulated device.
@@ -44,7 +50,11 @@ OFFLOAD_ALL = offload("parameters", "optimizer", "activations")
 def write_model(folder, family="llama", dtype=torch.float32, shard_size="1GB", **changes):
     """Every weight is random, norms and biases too, so that none can be mistaken for another."""
     torch.manual_seed(0)
-    shape = {"gptj": GPTJ, "gpt_neox": NEOX}.get(family, LLAMA) | {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
+    shape = {"gptj": GPTJ, "gpt_neox": NEOX}.get(family, LLAMA) | {
+        "vocab_size": VOCABULARY,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
     config = transformers.AutoConfig.for_model(family, **shape | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():

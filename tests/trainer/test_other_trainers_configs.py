@@ -25,7 +25,13 @@ def family_of(name):
 
 
 def real_shape(name, folder):
-    shapes = {"70b": "llama-3.1-70b", "llama-3": "llama-3.1-8b", "llama-2": "llama-2-7b", "yi-": "yi-34b-200k", "gptj": "gpt-j-6b"}
+    shapes = {
+        "70b": "llama-3.1-70b",
+        "llama-3": "llama-3.1-8b",
+        "llama-2": "llama-2-7b",
+        "yi-": "yi-34b-200k",
+        "gptj": "gpt-j-6b",
+    }
     if shape := next((shape for word, shape in shapes.items() if word in name), None):
         return SHAPES / shape
     samples = {"qwen2": "Qwen2-7B-Instruct", "qwen3": "Qwen3-8B", "mistral": "Mistral-7B-Instruct-v0.3.full-dump"}
@@ -42,7 +48,9 @@ def model_with_tokenizer(folder, family="llama", **changes):
     """It has a token for each byte, and two more."""
     import tokenizers
 
-    vocabulary = {token: at for at, token in enumerate(["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())])}
+    vocabulary = {
+        token: at for at, token in enumerate(["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())])
+    }
     bytewise = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     bytewise.decoder = tokenizers.decoders.ByteLevel()
@@ -55,7 +63,9 @@ def model_with_tokenizer(folder, family="llama", **changes):
 def test_every_axolotl_file_plans_but_for_the_mixtral_and_trains(tmp_path):
     paths = sorted(places.sample("axolotl").glob("*.y*ml"))
     assert len(paths) > 10
-    alpaca = write_lines(tmp_path / "alpaca.jsonl", [{"instruction": f"Count to {n}.", "input": "", "output": "No."} for n in range(120)])
+    alpaca = write_lines(
+        tmp_path / "alpaca.jsonl", [{"instruction": f"Count to {n}.", "input": "", "output": "No."} for n in range(120)]
+    )
     chats = write_lines(tmp_path / "chats.jsonl", [{"messages": CHAT}] * 120)
     for path in paths:
         folder = tmp_path / path.stem
@@ -81,7 +91,14 @@ def test_every_deepspeed_file_plans_and_trains(tmp_path, llama):
     assert len(paths) > 10
     job = Job(tmp_path, llama, max_steps=3, bf16=None, global_batch_size=None)
     for path in paths:
-        ballast("plan", job.config(deepspeed=str(path), device=None), "--set", f"base_model={SHAPES / 'llama-2-7b'}", "--set", CLUSTER)
+        ballast(
+            "plan",
+            job.config(deepspeed=str(path), device=None),
+            "--set",
+            f"base_model={SHAPES / 'llama-2-7b'}",
+            "--set",
+            CLUSTER,
+        )
         run = job.train(deepspeed=str(path))
         assert len(run.steps) == 3 and all(map(math.isfinite, run.curve)), path
 
@@ -110,8 +127,21 @@ def test_the_loss_watchdog_ends_a_run_whose_loss_stays_high(job):
 def job_with_new_tokens(folder, family="llama", **changes):
     model = model_with_tokenizer(folder / "model", family, **changes)
     chats = [[CHAT[0], {"role": "assistant", "content": f"<think>{n}</think>Blue."}] for n in range(5)]
-    data = [{"path": str(write_lines(folder / "chats.jsonl", [{"messages": chat} for chat in chats])), "type": "chat_template"}]
-    job = Job(folder, model, datasets=data, sequence_len=64, max_steps=4, tokens=["<think>", "</think>"], special_tokens={"pad_token": "<pad>"})
+    data = [
+        {
+            "path": str(write_lines(folder / "chats.jsonl", [{"messages": chat} for chat in chats])),
+            "type": "chat_template",
+        }
+    ]
+    job = Job(
+        folder,
+        model,
+        datasets=data,
+        sequence_len=64,
+        max_steps=4,
+        tokens=["<think>", "</think>"],
+        special_tokens={"pad_token": "<pad>"},
+    )
     return job, model
 
 
@@ -128,9 +158,14 @@ def test_added_tokens_grow_the_embeddings_and_train_as_in_transformers(tmp_path,
                 weight[258:] = weight[:258].mean(0)
     run, expected = job.train(3), oracle.train(job, grown)
     assert run.column("loss") == pytest.approx(expected.column("loss"), rel=1e-4)
-    assert oracle.relative_error(*(oracle.logits(it, job.samples) for it in (oracle.load(run.final), expected.model))) < 1e-4
+    assert (
+        oracle.relative_error(*(oracle.logits(it, job.samples) for it in (oracle.load(run.final), expected.model)))
+        < 1e-4
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.final)
-    assert len(tokenizer) == 261 and tokenizer.encode("<think>", add_special_tokens=False)[0] in job.samples[0]["labels"]
+    assert (
+        len(tokenizer) == 261 and tokenizer.encode("<think>", add_special_tokens=False)[0] in job.samples[0]["labels"]
+    )
 
 
 def test_pitfall_10_lora_must_train_the_rows_of_added_tokens_that_the_data_has(tmp_path):

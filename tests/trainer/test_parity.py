@@ -198,8 +198,14 @@ OLD_SPELLINGS = {
         {"family": "gpt_neox", "use_parallel_residual": False, "hidden_act": "gelu_fast"},
         {"rotary_pct": 0.6, "rotary_emb_base": 300},
     ),
-    "mistral": ({"family": "mistral", "num_attention_heads": 16, "num_key_value_heads": 8}, {"num_key_value_heads": ...}),
-    "qwen2": ({"family": "qwen2"}, {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 0, "layer_types": ...}),
+    "mistral": (
+        {"family": "mistral", "num_attention_heads": 16, "num_key_value_heads": 8},
+        {"num_key_value_heads": ...},
+    ),
+    "qwen2": (
+        {"family": "qwen2"},
+        {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 0, "layer_types": ...},
+    ),
     "qwen3": ({"family": "qwen3", "head_dim": 128, "attention_bias": True}, {"head_dim": ..., "rope_theta": 70.0}),
 }
 
