@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -7,6 +8,10 @@
 
 #include "io/files.h"
 #include "io/tokenizer/steps.h"
+
+namespace ballast {
+struct TokenChanges;
+}
 
 namespace ballast::tokenizer {
 
@@ -18,6 +23,7 @@ struct AddedToken {
   bool rstrip = false;       // and after it
   bool single_word = false;  // doesn't match inside a word
   std::optional<int32_t> stated_id;
+  bool from_config = false;  // the user's, and not the model's
 };
 
 struct BpeOptions {
@@ -43,12 +49,26 @@ struct Description {
   BpeDescription model;
   std::vector<int32_t> ids_before;  // what the post-processor puts around a text
   std::vector<int32_t> ids_after;
+  bool adds_bos = false;  // in place of a post-processor
+  bool adds_eos = false;
   std::vector<Decoder> decoders;
+  std::map<std::string, std::string> named_tokens;  // such as eos_token
+  std::vector<std::string> extra_tokens;            // special ones that have no name
 };
 
 Description read_tokenizer_json(const fs::path& file);
 
-// The folder's tokenizer.json, with the changes that transformers 5 makes to it.
-Description read_model_folder(const fs::path& folder);
+// vocab.json and merges.txt.
+BpeDescription read_vocabulary_and_merges(const fs::path& folder);
+
+// The text of a tokenizer.json, with `list`, which is JSON, for its added tokens.
+std::string with_added_tokens(const fs::path& file, std::string_view list);
+
+// The folder's tokenizer, with the changes that transformers 5 makes to it, and then those of the config.
+Description read_model_folder(const fs::path& folder, const TokenChanges& changes);
+
+// By name, the files that turn the folder that `description` was read from into one that needs no changes.
+std::map<std::string, std::string> changed_files(const Description& description,
+                                                 const std::map<int32_t, AddedToken>& added);
 
 }  // namespace ballast::tokenizer

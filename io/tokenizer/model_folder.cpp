@@ -7,14 +7,18 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "io/config/config.h"
 #include "io/error.h"
 #include "io/json.h"
 #include "io/tokenizer/description.h"
+#include "io/tokenizer/sentencepiece.h"
 
 namespace ballast::tokenizer {
 namespace {
 
 enum class Family { as_saved, llama, gpt2, gpt_neox, qwen2 };
+
+constexpr const char* space_mark = "\u2581";
 
 constexpr std::array named_token_keys{"bos_token", "eos_token", "unk_token", "sep_token",
                                       "pad_token", "cls_token", "mask_token"};
@@ -91,14 +95,13 @@ Family choose_family(const Settings& model, const Settings& config) {
 }
 
 void rebuild_as_llama(const Settings& config, Description& description) {
-  const std::string mark = "\u2581";
   const bool prefix = config.flag_or("add_prefix_space", true);
   const PrependScheme scheme = config.flag_or("legacy", false) ? PrependScheme::always : PrependScheme::first;
   description.model.options = {.byte_fallback = true};
   description.normalizers.clear();
-  description.pre_tokenizers = {pre_tokenizers::metaspace(mark, prefix ? scheme : PrependScheme::never, false)};
-  description.decoders = {decoders::replace(Pattern::literal(mark), " "), decoders::byte_fallback(), decoders::fuse(),
-                          decoders::strip(" ", prefix ? 1 : 0, 0)};
+  description.pre_tokenizers = {pre_tokenizers::metaspace(space_mark, prefix ? scheme : PrependScheme::never, false)};
+  description.decoders = {decoders::replace(Pattern::literal(space_mark), " "), decoders::byte_fallback(),
+                          decoders::fuse(), decoders::strip(" ", prefix ? 1 : 0, 0)};
 }
 
 void rebuild_as_byte_level(Family family, const Settings& config, Description& description) {
@@ -117,56 +120,73 @@ void rebuild_as_byte_level(Family family, const Settings& config, Description& d
   if (family == Family::gpt_neox) description.ids_before = description.ids_after = {};
 }
 
-// The token that a class supplies when no file has the key, or none.
-std::string_view default_token(Family family, std::string_view key) {
-  if (family == Family::as_saved) return "";
-  const bool llama = family == Family::llama;
-  constexpr std::string_view end = "<|endoftext|>";
-  if (key == "eos_token") return llama ? "</s>" : end;
-  if (key == "unk_token") return llama ? "<unk>" : end;
-  if (key == "bos_token" && family != Family::qwen2) return llama ? "<s>" : end;
-  if (key == "pad_token" && family == Family::qwen2) return end;
-  return key == "pad_token" && family == Family::gpt_neox ? "<|padding|>" : "";
-}
-
 // Special tokens, in the order in which they would get new ids.
 struct SpecialTokens {
   std::vector<AddedToken> named;
   std::vector<AddedToken> extra;
+  std::map<std::string, std::string> by_name;
+
+  void add_named(const std::string& name, AddedToken token) {
+    if (token.content.empty()) return;
+    by_name[name] = token.content;
+    named.push_back(std::move(token));
+  }
 };
 
-std::vector<AddedToken> read_named_tokens(Family family, const Settings& config, const Settings* map) {
-  std::vector<AddedToken> tokens;
+// What holds where no settings file has the key.
+struct Defaults {
+  std::map<std::string, std::string> named;
+  std::optional<std::vector<AddedToken>> extra;
+};
+
+std::map<std::string, std::string> tokens_of_class(Family family) {
+  const std::string end = "<|endoftext|>";
+  if (family == Family::as_saved) return {};
+  if (family == Family::llama) return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
+  std::map<std::string, std::string> tokens{{"eos_token", end}, {"unk_token", end}};
+  tokens[family == Family::qwen2 ? "pad_token" : "bos_token"] = end;
+  if (family == Family::gpt_neox) tokens["pad_token"] = "<|padding|>";
+  return tokens;
+}
+
+SpecialTokens read_named_tokens(const Defaults& defaults, const Settings& config, const Settings* map) {
+  SpecialTokens tokens;
   for (const char* key : named_token_keys) {
     const Settings& source = map != nullptr && map->values.contains(key) ? *map : config;
     if (const Json* value = source.find(key)) {
-      tokens.push_back(source.token(*value, key, true));
-    } else if (!source.values.contains(key)) {
-      tokens.push_back({.content = std::string(default_token(family, key)), .special = true});
+      tokens.add_named(key, source.token(*value, key, true));
+    } else if (!source.values.contains(key) && defaults.named.contains(key)) {
+      tokens.add_named(key, {.content = defaults.named.at(key), .special = true});
     }
   }
-  for (const auto& [key, value] : config.values.items()) {
-    const bool own_name = key.ends_with("_token") && std::ranges::find(named_token_keys, key) == named_token_keys.end();
-    if (own_name && value.is_string()) tokens.push_back(config.token(value, key, true));
+  for (const Settings* source : {&config, map}) {
+    if (source == nullptr) continue;
+    for (const auto& [key, value] : source->values.items()) {
+      if (!key.ends_with("_token") || std::ranges::find(named_token_keys, key) != named_token_keys.end()) continue;
+      if (value.is_string() || value.contains("content")) tokens.add_named(key, source->token(value, key, true));
+    }
   }
   return tokens;
 }
 
-SpecialTokens read_special_tokens(Family family, const Settings& config, const Settings* map) {
-  SpecialTokens tokens{.named = read_named_tokens(family, config, map)};
+SpecialTokens read_special_tokens(const Defaults& defaults, const Settings& config, const Settings* map) {
+  SpecialTokens tokens = read_named_tokens(defaults, config, map);
   const auto read_list = [&](const Settings& source, const char* key) {
     const Json* list = source.find(key);
     if (list == nullptr) return false;
     source.expect(list->is_structured(), key, "a list of tokens");
-    auto& into = list->is_array() ? tokens.extra : tokens.named;
-    for (const Json& value : *list) into.push_back(source.token(value, key, true));
+    for (const auto& [name, value] : list->items()) {
+      if (list->is_array()) tokens.extra.push_back(source.token(value, key, true));
+      if (list->is_object()) tokens.add_named(name, source.token(value, key, true));
+    }
     return list->is_array();
   };
   // The newer name of the list hides the older one.
   bool listed = read_list(
       config, config.values.contains("extra_special_tokens") ? "extra_special_tokens" : "additional_special_tokens");
   if (map != nullptr) listed |= read_list(*map, "extra_special_tokens");
-  if (map != nullptr && !listed) read_list(*map, "additional_special_tokens");
+  if (!listed && defaults.extra) tokens.extra = *defaults.extra;
+  if (!listed && !defaults.extra && map != nullptr) read_list(*map, "additional_special_tokens");
   return tokens;
 }
 
@@ -201,10 +221,14 @@ std::map<int32_t, AddedToken> read_older_added_tokens(const Settings& listed, co
   return tokens;
 }
 
-void add_tokens(const fs::path& folder, Family family, const Settings& config, std::vector<AddedToken>& tokens) {
+void add_tokens(Family family, const Defaults& defaults, const Settings& config, Description& description) {
+  const fs::path folder = config.file.parent_path();
+  std::vector<AddedToken>& tokens = description.added_tokens;
   const bool modern = config.find("added_tokens_decoder") != nullptr;
   const auto map = modern ? std::nullopt : std::optional(Settings(folder / "special_tokens_map.json"));
-  const SpecialTokens special = read_special_tokens(family, config, map ? &*map : nullptr);
+  const SpecialTokens special = read_special_tokens(defaults, config, map ? &*map : nullptr);
+  description.named_tokens = special.by_name;
+  for (const AddedToken& token : special.extra) description.extra_tokens.push_back(token.content);
   auto listed = modern ? read_added_tokens_decoder(config)
                        : read_older_added_tokens(Settings(folder / "added_tokens.json"), special, tokens);
   if (family != Family::as_saved) tokens.clear();
@@ -224,16 +248,74 @@ void add_tokens(const fs::path& folder, Family family, const Settings& config, s
   }
 }
 
-}  // namespace
+// In the order in which Axolotl gives them ids.
+void apply_changes(const TokenChanges& changes, Description& description) {
+  const auto add = [&](const std::string& content, bool special) {
+    if (content.empty() || !is_utf8(content)) {
+      throw InputError("special_tokens or tokens has {:?}, which can't be a token. Remove it.", content);
+    }
+    description.added_tokens.push_back({.content = content, .special = special, .from_config = true});
+  };
+  for (const auto& [name, content] : changes.special) {
+    add(content, true);
+    description.named_tokens[name] = content;
+  }
+  for (const std::string& content : changes.added) add(content, false);
+  for (const std::string& content : changes.additional_special) add(content, true);
+  if (!changes.additional_special.empty()) description.extra_tokens = changes.additional_special;
+}
 
-Description read_model_folder(const fs::path& folder) {
-  const fs::path file = folder / "tokenizer.json";
-  if (std::error_code error; !fs::exists(file, error)) {
+// Models reserve pieces, to which their settings give a text later.
+void rename_pieces(const std::map<int32_t, AddedToken>& listed, BpeDescription& model) {
+  auto& pieces = model.vocabulary;
+  for (const auto& [id, token] : listed) {
+    if (id >= std::ssize(pieces) || pieces[id].first == token.content) continue;
+    const auto is_same = [&](const auto& piece) { return piece.first == token.content; };
+    if (std::ranges::none_of(pieces, is_same)) pieces[id].first = token.content;
+  }
+}
+
+// With no class of its own, transformers only marks the spaces, and puts none before the text.
+Description convert_sentencepiece(const fs::path& file, Family family, const Settings& config, Defaults& defaults) {
+  SentencePieceModel source = read_sentencepiece(file);
+  defaults.extra = std::move(source.symbols);
+  Description description{.file = file, .model = std::move(source.model)};
+  if (family == Family::llama) return description;
+  if (family != Family::as_saved || source.has_character_map) {
+    throw InputError("{} can't be converted, because of its {}. Fetch the model's tokenizer.json.", text_of(file),
+                     source.has_character_map ? "normaliser" : "tokenizer_class");
+  }
+  defaults.named = std::move(source.named_tokens);
+  rename_pieces(config.find("added_tokens_decoder") != nullptr
+                    ? read_added_tokens_decoder(config)
+                    : read_older_added_tokens(Settings(file.parent_path() / "added_tokens.json"), {}, {}),
+                description.model);
+  description.normalizers = {normalizers::replace(Pattern::literal(" "), space_mark)};
+  description.decoders = {decoders::replace(Pattern::literal(space_mark), " "), decoders::byte_fallback()};
+  return description;
+}
+
+// For a folder that has no tokenizer.json.
+Description convert_older_files(const fs::path& folder, Family family, const Settings& config, Defaults& defaults) {
+  Description description;
+  if (family != Family::as_saved && family != Family::llama && fs::exists(folder / "vocab.json")) {
+    description = {.file = folder / "vocab.json", .model = read_vocabulary_and_merges(folder)};
+  } else if (fs::exists(folder / "tokenizer.model")) {
+    description = convert_sentencepiece(folder / "tokenizer.model", family, config, defaults);
+  } else {
     throw InputError(
-        "{} has no tokenizer.json. If it has tokenizer.model or vocab.json, transformers can write one: "
-        "AutoTokenizer.from_pretrained(folder).save_pretrained(folder).",
+        "{} has no tokenizer.json or tokenizer.model, nor vocab.json with a tokenizer_class that reads it. Copy the "
+        "model's tokenizer there: data in text, special_tokens and tokens all need it.",
         text_of(folder));
   }
+  description.adds_bos = config.flag_or("add_bos_token", false);
+  description.adds_eos = config.flag_or("add_eos_token", false);
+  return description;
+}
+
+}  // namespace
+
+Description read_model_folder(const fs::path& folder, const TokenChanges& changes) {
   const Settings config(folder / "tokenizer_config.json");
   for (const char* key : {"split_special_tokens", "fix_mistral_regex"}) {
     if (!config.flag_or(key, false)) continue;
@@ -241,16 +323,23 @@ Description read_model_folder(const fs::path& folder) {
                      key);
   }
   Family family = choose_family(Settings(folder / "config.json"), config);
-  Description description = read_tokenizer_json(file);
+  Defaults defaults{.named = tokens_of_class(family)};
+  const fs::path file = folder / "tokenizer.json";
+  Description description =
+      fs::exists(file) ? read_tokenizer_json(file) : convert_older_files(folder, family, config, defaults);
   // A class for the other kind of vocabulary would give nonsense. transformers exempts such models by their names.
-  if ((family == Family::llama) == description.model.options.byte_level) family = Family::as_saved;
+  if (family != Family::as_saved && (family == Family::llama) == description.model.options.byte_level) {
+    family = Family::as_saved;
+    defaults = {};
+  }
 
   if (family == Family::llama) {
     rebuild_as_llama(config, description);
   } else if (family != Family::as_saved) {
     rebuild_as_byte_level(family, config, description);
   }
-  add_tokens(folder, family, config, description.added_tokens);
+  add_tokens(family, defaults, config, description);
+  apply_changes(changes, description);
   return description;
 }
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <ranges>
 
+#include "io/config/config.h"
 #include "io/error.h"
 #include "io/log.h"
 #include "io/tokenizer/added_tokens.h"
@@ -22,6 +23,7 @@ struct Tokenizer::Pipeline {
   Bpe model;
   std::map<int32_t, Added> added;
   std::map<std::string, int32_t, std::less<>> added_ids;
+  std::map<int32_t, std::string> new_tokens;
   AddedTokenFinder in_original;
   AddedTokenFinder in_normalized;
 
@@ -34,6 +36,8 @@ struct Tokenizer::Pipeline {
       if (token.normalized) entry.spelling = normalize(TracedText::of_original(token.content).piece()).piece().text;
       (token.normalized ? in_normalized : in_original).add(entry.spelling, id, token);
     }
+    if (const auto bos = id_of_named("bos_token"); bos && description.adds_bos) description.ids_before = {*bos};
+    if (const auto eos = id_of_named("eos_token"); eos && description.adds_eos) description.ids_after = {*eos};
     for (const auto* ids : {&description.ids_before, &description.ids_after}) {
       for (const int32_t id : *ids) {
         if (token_of(id)) continue;
@@ -59,6 +63,8 @@ struct Tokenizer::Pipeline {
         log::warning("{}: the added token {:?} is listed with id {}, but gets id {}, as it does in transformers.",
                      text_of(description.file), token.content, *token.stated_id, id);
       }
+      if (token.from_config && !known) new_tokens[id] = token.content;
+      if (token.from_config) token.special |= added[id].token.special;
       added_ids[token.content] = id;
       added[id].token = std::move(token);
     }
@@ -67,6 +73,11 @@ struct Tokenizer::Pipeline {
   std::optional<int32_t> id_of(std::string_view token) const {
     const auto found = added_ids.find(token);
     return found != added_ids.end() ? found->second : model.id_of(token);
+  }
+
+  std::optional<int32_t> id_of_named(const std::string& name) const {
+    const auto found = description.named_tokens.find(name);
+    return found != description.named_tokens.end() ? id_of(found->second) : std::nullopt;
   }
 
   std::optional<std::string_view> token_of(int32_t id) const {
@@ -109,8 +120,10 @@ Tokenizer::Tokenizer(std::shared_ptr<const Pipeline> pipeline) : pipeline_(std::
 Tokenizer::Tokenizer(const fs::path& tokenizer_json)
     : Tokenizer(std::make_shared<const Pipeline>(read_tokenizer_json(tokenizer_json))) {}
 
-Tokenizer Tokenizer::of_model(const fs::path& folder) {
-  return Tokenizer(std::make_shared<const Pipeline>(read_model_folder(folder)));
+Tokenizer Tokenizer::of_model(const fs::path& folder) { return of_model(folder, {}); }
+
+Tokenizer Tokenizer::of_model(const fs::path& folder, const TokenChanges& changes) {
+  return Tokenizer(std::make_shared<const Pipeline>(read_model_folder(folder, changes)));
 }
 
 std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
@@ -145,6 +158,20 @@ bool Tokenizer::is_special(int32_t id) const { return is_added(id) && pipeline_-
 int32_t Tokenizer::size() const {
   const auto& added = pipeline_->added;
   return std::max(pipeline_->model.size(), added.empty() ? 0 : added.rbegin()->first + 1);
+}
+
+const std::map<std::string, std::string>& Tokenizer::named_tokens() const {
+  return pipeline_->description.named_tokens;
+}
+
+std::optional<int32_t> Tokenizer::id_of_named(const std::string& name) const { return pipeline_->id_of_named(name); }
+
+const std::map<int32_t, std::string>& Tokenizer::new_tokens() const { return pipeline_->new_tokens; }
+
+std::map<std::string, std::string> Tokenizer::changed_files() const {
+  std::map<int32_t, AddedToken> added;
+  for (const auto& [id, entry] : pipeline_->added) added[id] = entry.token;
+  return tokenizer::changed_files(pipeline_->description, added);
 }
 
 }  // namespace ballast

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,6 +12,8 @@
 #include "io/files.h"
 
 namespace ballast {
+
+struct TokenChanges;
 
 // `begin` and `end` are byte offsets into the text as it was given, before normalisation, and are never trimmed of
 // spaces. They cover whole characters, so tokens that share a character overlap. They are both 0 for a token that the
@@ -28,7 +31,10 @@ class Tokenizer {
   explicit Tokenizer(const fs::path& tokenizer_json);
 
   // Gives the ids that transformers' AutoTokenizer gives, which also reads the files beside tokenizer.json.
+  // Without that file, it reads tokenizer.model, or vocab.json and merges.txt.
   static Tokenizer of_model(const fs::path& folder);
+  // The same, after a config's `special_tokens` and `tokens`.
+  static Tokenizer of_model(const fs::path& folder, const TokenChanges& changes);
 
   // Throws InputError if `text` isn't UTF-8.
   std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
@@ -40,6 +46,12 @@ class Tokenizer {
   bool is_added(int32_t id) const;
   bool is_special(int32_t id) const;
   int32_t size() const;  // the highest id + 1
+
+  // These are for a tokenizer of a model.
+  const std::map<std::string, std::string>& named_tokens() const;  // such as eos_token
+  std::optional<int32_t> id_of_named(const std::string& name) const;
+  const std::map<int32_t, std::string>& new_tokens() const;  // those that only the changes gave it
+  std::map<std::string, std::string> changed_files() const;  // by name; with them, its folder needs no changes
 
  private:
   struct Pipeline;

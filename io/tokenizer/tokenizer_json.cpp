@@ -189,15 +189,17 @@ void read_post_processor(const std::optional<Node>& stage, Description& descript
   }
 }
 
+std::optional<std::pair<std::string_view, std::string_view>> halves_of(std::string_view merge) {
+  const size_t space = merge.find(' ');
+  if (space == std::string_view::npos || space != merge.rfind(' ')) return std::nullopt;
+  return std::pair(merge.substr(0, space), merge.substr(space + 1));
+}
+
 // Older files write a merge as "a b", and newer ones as ["a", "b"].
 std::optional<std::pair<std::string_view, std::string_view>> halves_of(dom::element merge) {
   std::string_view left;
   std::string_view right;
-  if (merge.get(left) == simdjson::SUCCESS) {
-    const size_t space = left.find(' ');
-    if (space == std::string_view::npos || space != left.rfind(' ')) return std::nullopt;
-    return std::pair(left.substr(0, space), left.substr(space + 1));
-  }
+  if (merge.get(left) == simdjson::SUCCESS) return halves_of(left);
   dom::array pair;
   if (merge.get(pair) != simdjson::SUCCESS || pair.size() != 2) return std::nullopt;
   if (pair.at(0).get(left) != simdjson::SUCCESS || pair.at(1).get(right) != simdjson::SUCCESS) return std::nullopt;
@@ -220,9 +222,7 @@ BpeOptions read_model_options(const Node& node) {
 }
 
 // The two long lists make a Node only for an entry that is wrong.
-BpeDescription read_model(const Node& node) {
-  BpeDescription model{.options = read_model_options(node)};
-  const Node vocabulary = node["vocab"];
+void read_vocabulary(const Node& vocabulary, BpeDescription& model) {
   const auto entries = vocabulary.as<dom::object>("an object");
   const size_t id_limit = entries.size() + 65536;  // allows gaps, and bounds the tables that ids index
   model.vocabulary.reserve(entries.size());
@@ -234,7 +234,11 @@ BpeDescription read_model(const Node& node) {
     model.vocabulary.emplace_back(token, static_cast<int32_t>(id));
   }
   if (model.vocabulary.empty()) vocabulary.damaged("is empty");
+}
 
+BpeDescription read_model(const Node& node) {
+  BpeDescription model{.options = read_model_options(node)};
+  read_vocabulary(node["vocab"], model);
   const Node merges = node["merges"];
   const auto list = merges.as<dom::array>("a list");
   model.merges.reserve(list.size());
@@ -256,11 +260,9 @@ AddedToken read_added_token(const Node& node) {
           .stated_id = node["id"].number()};
 }
 
-}  // namespace
-
-Description read_tokenizer_json(const fs::path& file) {
+// The result lives as long as `parser`.
+Node parse(const fs::path& file, dom::parser& parser) {
   const std::string text = read_text(file);
-  dom::parser parser;
   dom::element value;
   if (const auto error = parser.parse(text).get(value); error != simdjson::SUCCESS) {
     if (text.starts_with("version https://git-lfs")) {
@@ -268,7 +270,46 @@ Description read_tokenizer_json(const fs::path& file) {
     }
     throw InputError("{}: not valid JSON ({}). Fetch the file again.", text_of(file), simdjson::error_message(error));
   }
-  const Node root(value, file, "");
+  return {value, file, ""};
+}
+
+}  // namespace
+
+BpeDescription read_vocabulary_and_merges(const fs::path& folder) {
+  BpeDescription model{.options = {.byte_level = true}};
+  dom::parser parser;
+  const fs::path vocabulary = folder / "vocab.json";
+  read_vocabulary(parse(vocabulary, parser), model);
+  const std::string merges = read_text(folder / "merges.txt");
+  int64_t number = 0;
+  for (size_t begin = 0, end = 0; begin < merges.size(); begin = end + 1) {
+    end = std::min(merges.find('\n', begin), merges.size());
+    std::string_view line = std::string_view(merges).substr(begin, end - begin);
+    ++number;
+    if (line.ends_with('\r')) line.remove_suffix(1);
+    if (line.empty() || line.starts_with("#version")) continue;
+    const auto halves = halves_of(line);
+    if (!halves) {
+      throw InputError("{}, line {}: must be a pair of tokens. Mend it there, or fetch the file again.",
+                       text_of(folder / "merges.txt"), number);
+    }
+    model.merges.emplace_back(*halves);
+  }
+  return model;
+}
+
+std::string with_added_tokens(const fs::path& file, std::string_view list) {
+  dom::parser parser;
+  std::string text = fmt::format(R"({{"added_tokens":{})", list);
+  for (const auto member : parse(file, parser).as<dom::object>("an object")) {
+    if (member.key != "added_tokens") text += "," + simdjson::minify(member);
+  }
+  return text + "}\n";
+}
+
+Description read_tokenizer_json(const fs::path& file) {
+  dom::parser parser;
+  const Node root = parse(file, parser);
   if (const auto version = root.find("version"); version && version->text() != "1.0") version->unsupported_value();
 
   Description description{.file = file, .model = read_model(root["model"])};

@@ -11,6 +11,7 @@ import pytest
 import tokenizers
 
 import places
+from tokenizer_folders import FOLDERS, LLAMA, QWEN, sentencepiece_model, write_folder
 from tokenizer_variants import (
     AWKWARD,
     MARK,
@@ -177,40 +178,12 @@ def test_offsets_cover_what_normalisation_composes_and_skip_what_the_vocabulary_
     assert triples(reply["encoded"][0]) == [(0, 0, 1), (1, 1, 4), (2, 4, 13), (3, 14, 15)]
 
 
-LISTED = {"added_tokens_decoder": lambda tokens: {str(t["id"]): {k: t[k] for k in t if k != "id"} for t in tokens}}
-LLAMA = {"tokenizer_class": "LlamaTokenizer"}
-QWEN = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>", "additional_special_tokens": ["<think>"]}
-OLDER_FILES = {
-    "special_tokens_map.json": {
-        "pad_token": {"content": "<pad>", "lstrip": True},
-        "additional_special_tokens": ["<x>"],
-    },
-    "added_tokens.json": {"<y>": 9000},
-}
-# The variant, config.json's model_type, tokenizer_config.json and any other files.
-FOLDERS = {
-    "no-settings": ("llama-2", "llama", None, {}),
-    "llama-2": ("llama-2", "llama", LLAMA | {"add_bos_token": False, "add_eos_token": True}, {}),
-    "llama-2-legacy": ("llama-2-awkward-tokens", "llama", LLAMA | LISTED | {"legacy": True}, {}),
-    "llama-2-older-files": ("llama-2", "llama", {"tokenizer_class": "LlamaTokenizerFast"}, OLDER_FILES),
-    "yi": ("yi", "llama", LLAMA | LISTED | {"add_prefix_space": False, "pad_token": "<pad>"}, {}),
-    "llama-3": ("llama-3", "llama", LISTED | {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<x>"}, {}),
-    "mistral": ("llama-2", "mistral", LLAMA | LISTED | {"legacy": False}, {}),
-    "phi-3": ("llama-2-awkward-tokens", "phi3", LLAMA | {"image_token": "<x>", "pad_token": "<y>"}, {}),
-    "smollm2": ("digit-runs", "llama", LISTED | {"tokenizer_class": "GPT2Tokenizer"}, {}),
-    "qwen2": ("qwen", "qwen2", QWEN | LISTED | {"tokenizer_class": "LlamaTokenizerFast", "unk_token": None}, {}),
-    "qwen3": ("awkward-tokens", "qwen3", QWEN | LISTED | {"pad_token": "<r>"}, {}),
-    "gpt-j": ("qwen", "gptj", {"add_prefix_space": True, "extra_special_tokens": {"a_token": "<x>"}}, {}),
-    "gpt-neox": ("llama-3", "gpt_neox", {"tokenizer_class": "GPTNeoXTokenizer", "added_tokens_decoder": {}}, {}),
-}
-
-
 def compare_folder(tmp_path, folder):
     from transformers import AutoTokenizer
 
     oracle = AutoTokenizer.from_pretrained(folder)
     tokens = [*oracle.get_added_vocab(), "<x>", "<y>", "<pad>", "<think>"]
-    texts = vector_texts() + random_texts(200, tokens)
+    texts = vector_texts() + random_texts(200, tokens) + data_texts()[::200]
     expected = [oracle(text).input_ids for text in texts]
     [reply] = run(tmp_path, {"path": folder, "texts": texts, "ids": expected, "tokens": tokens})
     for text, ids, wanted in zip(texts, ids_in(reply), expected, strict=True):
@@ -222,15 +195,7 @@ def compare_folder(tmp_path, folder):
 
 @pytest.mark.parametrize("name", FOLDERS)
 def test_model_folders_match_auto_tokenizer(tmp_path, name):
-    kind, model_type, settings, others = FOLDERS[name]
-    description = VARIANTS[kind]()
-    files = others | {"tokenizer.json": description, "config.json": {"model_type": model_type}}
-    if settings is not None:
-        tokens = description["added_tokens"]
-        files["tokenizer_config.json"] = {key: v(tokens) if callable(v) else v for key, v in settings.items()}
-    for file, value in files.items():
-        saved(tmp_path / file, value)
-    compare_folder(tmp_path, tmp_path)
+    compare_folder(tmp_path, write_folder(tmp_path, name))
 
 
 @pytest.mark.parametrize(("name", "model_type"), [("gpt2", "gpt2"), ("phi-3-mini", "phi3"), ("phi-3-mini", "llama")])
@@ -239,6 +204,63 @@ def test_real_folders_match_auto_tokenizer(tmp_path, name, model_type):
         (tmp_path / file.name).symlink_to(file)
     saved(tmp_path / "config.json", {"model_type": model_type})
     compare_folder(tmp_path, tmp_path)
+
+
+def test_llamas_vocabulary_as_a_sentencepiece_model_matches_auto_tokenizer(tmp_path):
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    model = ModelProto(trainer_spec={"model_type": "BPE", "byte_fallback": True})
+    for piece, _ in sorted(sample("phi-3-mini")["model"]["vocab"].items(), key=lambda entry: entry[1]):
+        model.pieces.add(piece=piece, type={"<unk>": "UNKNOWN", "<s>": "CONTROL", "</s>": "CONTROL"}.get(piece))
+    (tmp_path / "tokenizer.model").write_bytes(model.SerializeToString())
+    saved(tmp_path / "tokenizer_config.json", LLAMA | {"add_bos_token": True})
+    saved(tmp_path / "config.json", {"model_type": "llama"})
+    compare_folder(tmp_path, tmp_path)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_real_tokenizers_match_the_library_on_all_the_sample_data(tmp_path, name):
+    file = places.sample(f"tokenizers/{name}/tokenizer.json")
+    oracle = tokenizers.Tokenizer.from_file(str(file))
+    oracle.no_truncation()
+    [reply] = run(tmp_path, {"path": file, "texts": data_texts()})
+    for text, ids in zip(data_texts(), ids_in(reply), strict=True):
+        assert ids == oracle.encode(text).ids, ascii(text)
+
+
+def load_each(tmp_path, models):
+    folders = [tmp_path / str(index) for index in range(len(models))]
+    for folder, model in zip(folders, models, strict=True):
+        folder.mkdir()
+        (folder / "tokenizer.model").write_bytes(model)
+    return run(tmp_path, *({"path": folder, "texts": ["the <think> \u4e2d"]} for folder in folders))
+
+
+def test_other_kinds_of_tokenizer_model_are_refused(tmp_path):
+    cases = [
+        (b"", "is damaged"),
+        (sentencepiece_model()[:-9], "is damaged"),
+        (b"IQ== 0\nIg== 1\n", "isn't a SentencePiece model"),  # tiktoken, as Meta ships Llama 3
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (bytes(33 << 20), "over 32 MiB"),
+        (sentencepiece_model(model_type="unigram"), "isn't BPE with byte fallback"),
+        (sentencepiece_model(byte_fallback=False), "isn't BPE with byte fallback"),
+        (sentencepiece_model(normalization_rule_name="nfkc"), "because of its normaliser"),
+    ]
+    for (_, cause), reply in zip(cases, load_each(tmp_path, [model for model, _ in cases]), strict=True):
+        assert cause in reply["error"]
+        assert "/tokenizer.model " in reply["error"]
+
+
+def test_mutated_sentencepiece_models_are_read_or_refused(tmp_path):
+    rng = random.Random(3)
+    models = [bytearray(sentencepiece_model()) for _ in range(600)]
+    for model in models:
+        at = rng.randrange(rng.choice([0, len(model) - 200]), len(model))
+        model[at : at + rng.choice([0, 1, 1, 1])] = rng.choice([rng.randbytes(1), b"\xff" * rng.randrange(12)])
+    errors = [reply["error"] for reply in load_each(tmp_path, models) if "error" in reply]
+    assert 100 < len(errors) < 600
+    assert all(str(tmp_path) in error for error in errors)
 
 
 def tiny():
