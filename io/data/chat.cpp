@@ -42,17 +42,20 @@ class ChatEncoder {
         vocab_size_(vocab_size),
         format_(std::move(format)),
         tokenizer_(std::move(tokenizer)) {
-    for (const std::string& role : dataset_.roles_to_train) roles_.insert(standard_role(role));
+    for (const std::string& role : dataset_.roles_to_train) roles_.insert(standard_role(role, dataset_));
     if (!data.train_on_inputs) finder_.emplace(format_, tokenizer_);
   }
 
   EncodedSample operator()(Json record) const {
     const Conversation conversation = read_conversation(std::move(record), dataset_);
     if (conversation.messages.empty()) return {};
+    if (!finder_ && !conversation.unweighted.empty()) {
+      throw InputError("a message has `weight: 0`, and train_on_inputs trains them all. Remove one or the other.");
+    }
     const jinja::Rendered rendered = format_.render(conversation.messages, conversation.tools, false);
     // The template writes whatever special tokens the model needs, BOS included.
     const std::vector<Token> tokens = tokenizer_.encode(rendered.text, false);
-    EncodedSample sample{.ids = ids_of(tokens, rendered.text)};
+    EncodedSample sample{.ids = ids_of(tokens, tokenizer_, vocab_size_)};
     if (!finder_ || std::ssize(tokens) > sequence_len_) {  // one that is too long is about to be dropped
       sample.labels = sample.ids;
       return sample;
@@ -77,29 +80,17 @@ class ChatEncoder {
     return "";
   }
 
-  std::vector<int32_t> ids_of(const std::vector<Token>& tokens, std::string_view text) const {
-    std::vector<int32_t> ids;
-    ids.reserve(tokens.size());
-    for (const Token& token : tokens) {
-      if (token.id >= vocab_size_) {
-        throw InputError(
-            "the token {:?} has the id {}, and the model's ids are 0 to {}. Use the model's own tokenizer.",
-            text.substr(token.begin, token.end - token.begin), token.id, vocab_size_ - 1);
-      }
-      ids.push_back(token.id);
-    }
-    return ids;
-  }
-
   std::vector<Turn> turns_of(const Conversation& conversation, const jinja::Rendered& rendered) const {
     const bool all_turns = dataset_.train_on_eos == TrainOnEos::all;
-    if (!rendered.generation.empty() && !all_turns && roles_.size() == 1 && roles_.contains("assistant")) {
+    if (!rendered.generation.empty() && !all_turns && roles_.size() == 1 && roles_.contains("assistant") &&
+        conversation.unweighted.empty()) {
       return finder_->of_generation(rendered);
     }
     std::vector<bool> trained;
     for (const Json& message : conversation.messages) {
       trained.push_back(roles_.contains(message["role"].get_ref<const std::string&>()));
     }
+    for (const size_t index : conversation.unweighted) trained[index] = false;
     return finder_->find(conversation, rendered.text, trained, all_turns);
   }
 
@@ -116,7 +107,8 @@ class ChatEncoder {
 
 Encoder chat_encoder(const DatasetConfig& dataset, const DataConfig& data, const fs::path& model_folder,
                      const Tokenizer& tokenizer, int64_t vocab_size) {
-  return ChatEncoder(dataset, data, ChatFormat(model_folder, data.chat_template_jinja), tokenizer, vocab_size);
+  return ChatEncoder(dataset, data, ChatFormat(model_folder, template_for(dataset, data, model_folder), tokenizer),
+                     tokenizer, vocab_size);
 }
 
 }  // namespace ballast

@@ -2,43 +2,13 @@
 
 #include <nlohmann/json.hpp>
 
+#include "io/data/named_templates.h"
 #include "io/error.h"
 
 namespace ballast {
 namespace {
 
 Json read_if_present(const fs::path& path) { return fs::exists(path) ? read_json_object(path) : Json::object(); }
-
-// What transformers' classes supply where no file names the token.
-std::map<std::string, std::string> default_tokens(const Json& config) {
-  const auto found = config.find("tokenizer_class");
-  const std::string name = found != config.end() && found->is_string() ? found->get<std::string>() : "";
-  const std::string end = "<|endoftext|>";
-  if (name.starts_with("Llama")) return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
-  if (name.starts_with("GPT")) return {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}};
-  if (name.starts_with("Qwen2")) return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
-  return {};
-}
-
-void overlay_tokens(const Json& settings, std::map<std::string, std::string>& tokens) {
-  if (!settings.is_object()) return;
-  for (const auto& [key, value] : settings.get_ref<const Json::object_t&>()) {
-    if (!key.ends_with("_token")) continue;
-    const Json& content = value.contains("content") ? value["content"] : value;
-    if (content.is_string()) tokens[key] = content.get<std::string>();
-    if (content.is_null()) tokens.erase(key);
-  }
-}
-
-std::map<std::string, std::string> read_special_tokens(const fs::path& folder, const Json& config) {
-  std::map<std::string, std::string> tokens = default_tokens(config);
-  overlay_tokens(config, tokens);
-  if (config.contains("extra_special_tokens")) overlay_tokens(config["extra_special_tokens"], tokens);
-  if (!config.contains("added_tokens_decoder")) {
-    overlay_tokens(read_if_present(folder / "special_tokens_map.json"), tokens);
-  }
-  return tokens;
-}
 
 // `chat_template` in a JSON file is the default template's text, or a list of names and texts.
 std::optional<jinja::Template> template_in(const Json& settings, const fs::path& file, const std::string& name) {
@@ -68,18 +38,37 @@ std::optional<jinja::Template> find_template(const fs::path& folder, const Json&
 
 }  // namespace
 
-ChatFormat::ChatFormat(const fs::path& model_folder, const std::string& template_text) {
-  const Json config = read_if_present(model_folder / "tokenizer_config.json");
-  special_tokens_ = read_special_tokens(model_folder, config);
-  if (!template_text.empty()) {
-    default_.emplace(template_text, "chat_template_jinja");
+ChosenTemplate template_for(const DatasetConfig& dataset, const DataConfig& data, const fs::path& model_folder) {
+  const bool has_own = !dataset.chat_template.empty() || !dataset.chat_template_jinja.empty();
+  const std::string& text = has_own ? dataset.chat_template_jinja : data.chat_template_jinja;
+  if (!text.empty()) return {text, "chat_template_jinja"};
+  std::string_view name = has_own ? dataset.chat_template : data.chat_template;
+  if (name.empty() || name == "tokenizer_default") return {};
+
+  constexpr std::string_view fallback = "tokenizer_default_fallback_";
+  const bool is_fallback = name.starts_with(fallback);
+  if (is_fallback) name.remove_prefix(fallback.size());
+  ChosenTemplate named{named_template(name), fmt::format("chat_template {}", name)};
+  if (is_fallback && find_template(model_folder, read_if_present(model_folder / "tokenizer_config.json"), "default")) {
+    return {};
+  }
+  return named;
+}
+
+ChatFormat::ChatFormat(const fs::path& model_folder, const ChosenTemplate& chosen, const Tokenizer& tokenizer)
+    : special_tokens_(tokenizer.named_tokens()) {
+  if (!chosen.text.empty()) {
+    default_.emplace(chosen.text, chosen.origin);
     return;
   }
+  const Json config = read_if_present(model_folder / "tokenizer_config.json");
   default_ = find_template(model_folder, config, "default");
   tool_use_ = find_template(model_folder, config, "tool_use");
   if (!default_) {
-    throw InputError("the model in {} has no chat template. Use its instruct version, or set chat_template_jinja.",
-                     text_of(model_folder));
+    throw InputError(
+        "the model in {} has no chat template. Use its instruct version, or set `chat_template: chatml` or "
+        "chat_template_jinja.",
+        text_of(model_folder));
   }
 }
 

@@ -4,17 +4,27 @@
 #include <optional>
 #include <string>
 
-#include "io/files.h"
+#include "io/config/config.h"
 #include "io/jinja/template.h"
 #include "io/json.h"
+#include "io/tokenizer/tokenizer.h"
 
 namespace ballast {
+
+// A template that a config puts in place of the model's own. Its text is empty if there is none.
+struct ChosenTemplate {
+  std::string text;
+  std::string origin;  // for messages
+};
+
+// The data set's choice, or else that of the config. Refuses an unknown name.
+ChosenTemplate template_for(const DatasetConfig& dataset, const DataConfig& data, const fs::path& model_folder);
 
 // A model's chat template, with the variables that transformers' apply_chat_template gives it. Thread-safe.
 class ChatFormat {
  public:
-  // Uses `template_text` if it isn't empty, else the folder's own template, and refuses a folder that has none.
-  ChatFormat(const fs::path& model_folder, const std::string& template_text);
+  // Uses the `chosen` template if there is one, else the folder's own template, and refuses a folder that has none.
+  ChatFormat(const fs::path& model_folder, const ChosenTemplate& chosen, const Tokenizer& tokenizer);
 
   // `tools` is null if there are none.
   jinja::Rendered render(const Json& messages, const Json& tools, bool add_generation_prompt) const;

@@ -1,5 +1,6 @@
 #include "io/data/conversation.h"
 
+#include <algorithm>
 #include <deque>
 
 #include "io/data/encoder.h"
@@ -80,30 +81,44 @@ void standardise_content(Json& message) {
   }
 }
 
+// The key that the config names, unless it names none and a ShareGPT record has one of its `own`.
+std::string key_in(const Json& object, const DatasetConfig& dataset, std::string DatasetConfig::* setting,
+                   std::initializer_list<const char*> own) {
+  static const DatasetConfig defaults;
+  const std::string& configured = dataset.*setting;
+  if (dataset.type != DatasetConfig::Type::sharegpt || configured != defaults.*setting) return configured;
+  for (const char* key : own) {
+    if (object.contains(key) && !object[key].is_null()) return key;
+  }
+  return object.contains(configured) ? configured : *own.begin();
+}
+
 Json read_message(Json source, const DatasetConfig& dataset) {
   if (!source.is_object()) throw InputError("it is of type {}. Make it an object.", source.type_name());
-  const auto role = source.find(dataset.message_field_role);
+  const std::string role_key = key_in(source, dataset, &DatasetConfig::message_field_role, {"from"});
+  const std::string content_key = key_in(source, dataset, &DatasetConfig::message_field_content, {"value", "text"});
+  const auto role = source.find(role_key);
   if (role == source.end() || !role->is_string()) {
-    throw InputError("there is no role's name under `{}`; it has {}. Add one, or set message_field_role.",
-                     dataset.message_field_role, keys_of(source));
+    throw InputError("there is no role's name under `{}`; it has {}. Add one, or set message_field_role.", role_key,
+                     keys_of(source));
   }
   if (source.contains("function_call") && !source["function_call"].is_null()) {
     throw InputError("`function_call` isn't supported. Put the call in `tool_calls`.");
   }
-  Json message = {{"role", standard_role(role->get_ref<const std::string&>())}};
+  Json message = {{"role", standard_role(role->get_ref<const std::string&>(), dataset)}};
   for (auto& [key, value] : source.get_ref<Json::object_t&>()) {
     if (key == "tool_calls") unpack(value, "`tool_calls`");
     if (value.is_null() || (key == "tool_calls" && value.empty())) continue;
-    if (key == dataset.message_field_content) {
+    if (key == content_key) {
       message["content"] = std::move(value);
-    } else if (key != dataset.message_field_role && key != "role" && key != "content") {
+    } else if (key != role_key && key != "role" && key != "content") {
       message[key] = std::move(value);
     }
   }
   if (!message.contains("content")) {
     if (!message.contains("tool_calls")) {
-      throw InputError("there is no text under `{}`; it has {}. Add some, or set message_field_content.",
-                       dataset.message_field_content, keys_of(source));
+      throw InputError("there is no text under `{}`; it has {}. Add some, or set message_field_content.", content_key,
+                       keys_of(source));
     }
     message["content"] = "";
   }
@@ -131,25 +146,56 @@ void supply_call_ids(Json& messages) {
   }
 }
 
-}  // namespace
+// ShareGPT records may keep their system prompt apart.
+void add_system_field(const Json& record, Json& messages) {
+  const Json system = record.value("system", Json());
+  if (system.is_null() || system == "" || messages.empty() || messages[0]["role"] == "system") return;
+  if (!system.is_string()) throw InputError("`system` is of type {}. Make it a string.", system.type_name());
+  messages.insert(messages.begin(), Json{{"role", "system"}, {"content", system}});
+}
 
-std::string standard_role(std::string_view role) {
+std::vector<size_t> without_weight(const Json& messages) {
+  std::vector<size_t> indices;
+  for (size_t index = 0; index < messages.size(); ++index) {
+    const Json weight = messages[index].value("weight", Json(1));
+    if (weight != 0 && weight != 1) {
+      throw InputError("message {}: `weight` is {:.40}. Make it 0 or 1.", index + 1, weight.dump());
+    }
+    if (weight == 0) indices.push_back(index);
+  }
+  return indices;
+}
+
+std::string trimmed_lower_case(std::string_view role) {
   std::string name(role.substr(0, role.find_last_not_of(" \t\r\n") + 1));
   name.erase(0, name.find_first_not_of(" \t\r\n"));
   for (char& c : name) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return name;
+}
+
+}  // namespace
+
+std::string standard_role(std::string_view role, const DatasetConfig& dataset) {
+  std::string name = trimmed_lower_case(role);
+  auto meant = dataset.role_of.find(std::string(role));
+  if (meant == dataset.role_of.end()) {
+    meant = std::ranges::find(dataset.role_of, name, [](const auto& entry) { return trimmed_lower_case(entry.first); });
+  }
+  if (meant != dataset.role_of.end()) name = trimmed_lower_case(meant->second);
   if (name == "human") return "user";
   return name == "gpt" ? "assistant" : name;
 }
 
 Conversation read_conversation(Json record, const DatasetConfig& dataset) {
-  const auto messages = record.find(dataset.field_messages);
+  const std::string key = key_in(record, dataset, &DatasetConfig::field_messages, {"conversations"});
+  const auto messages = record.find(key);
   if (messages == record.end()) {
-    throw InputError("the record has no `{}`, only {}. Set field_messages to the key of its list of messages.",
-                     dataset.field_messages, keys_of(record));
+    throw InputError("the record has no `{}`, only {}. Set field_messages to the key of its list of messages.", key,
+                     keys_of(record));
   }
-  unpack(*messages, dataset.field_messages);
+  unpack(*messages, key);
   if (!messages->is_array()) {
-    throw InputError("`{}` is of type {}. Make it a list of messages.", dataset.field_messages, messages->type_name());
+    throw InputError("`{}` is of type {}. Make it a list of messages.", key, messages->type_name());
   }
   Conversation conversation{.messages = Json::array()};
   for (Json& message : *messages) {
@@ -160,6 +206,13 @@ Conversation read_conversation(Json record, const DatasetConfig& dataset) {
     }
   }
   supply_call_ids(conversation.messages);
+  const bool is_sharegpt = dataset.type == DatasetConfig::Type::sharegpt;
+  if (is_sharegpt) add_system_field(record, conversation.messages);
+  if (dataset.drop_system_message.value_or(false) && !conversation.messages.empty() &&
+      conversation.messages[0]["role"] == "system") {
+    conversation.messages.erase(0);
+  }
+  if (is_sharegpt) conversation.unweighted = without_weight(conversation.messages);
 
   if (const auto tools = record.find(dataset.field_tools); tools != record.end()) {
     conversation.tools = std::move(*tools);

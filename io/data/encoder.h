@@ -16,7 +16,12 @@ struct EncodedSample {
   std::vector<int32_t> labels;  // as many as the ids
   bool lost_reasoning = false;  // the record has reasoning that the chat template leaves out
   std::string unknown_role;     // one that is neither usual nor trained, and may be misspelt
+  bool may_be_cut = false;      // it is plain text, so several samples can be made of one that is too long
 };
+
+// Passes on the sample, or, if it may be cut, each `sequence_len` tokens of it.
+void for_each_piece(const EncodedSample& sample, int64_t sequence_len,
+                    const std::function<void(const EncodedSample&)>& take);
 
 // Turns one data set's records into samples, on several threads at once. The caller names the place of an InputError.
 using Encoder = std::function<EncodedSample(Json record)>;
@@ -24,9 +29,18 @@ using Encoder = std::function<EncodedSample(Json record)>;
 // For records that hold `input_ids` and `labels`.
 Encoder pretokenized_encoder(int64_t vocab_size);
 
-// For `type: chat_template`. The ids are those of transformers' apply_chat_template.
+// For `type: chat_template` and `sharegpt`. The ids are those of transformers' apply_chat_template.
 Encoder chat_encoder(const DatasetConfig& dataset, const DataConfig& data, const fs::path& model_folder,
                      const Tokenizer& tokenizer, int64_t vocab_size);
+
+// For `type: alpaca`, `dolly` and a format of the user's own.
+Encoder instruction_encoder(const DatasetConfig& dataset, const DataConfig& data, const Tokenizer& tokenizer,
+                            int64_t vocab_size);
+
+Encoder completion_encoder(const DatasetConfig& dataset, const Tokenizer& tokenizer, int64_t vocab_size);
+
+// Refuses a token that the model has no embedding for.
+std::vector<int32_t> ids_of(std::span<const Token> tokens, const Tokenizer& tokenizer, int64_t vocab_size);
 
 // For messages: "`prompt`, `answer`".
 std::string keys_of(const Json& object);

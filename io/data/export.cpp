@@ -70,7 +70,7 @@ std::string show_sample(const Sample& sample, const std::optional<Tokenizer>& to
 // Pre-tokenised data needs none, so one that can't be read is no error for it.
 std::optional<Tokenizer> tokenizer_for_showing(const DataConfig& data, const fs::path& model_folder) {
   try {
-    return Tokenizer::of_model(model_folder);
+    return Tokenizer::of_model(model_folder, data.tokens);
   } catch (const InputError&) {
     if (needs_tokenizer(data)) throw;
     return std::nullopt;

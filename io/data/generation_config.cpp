@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "io/data/prepared.h"
 #include "io/data/turns.h"
 #include "io/error.h"
 #include "io/log.h"
@@ -10,16 +11,12 @@
 namespace ballast {
 namespace {
 
-std::vector<int32_t> end_of_turn_tokens(const DataConfig& data, const fs::path& model_folder) {
-  const auto trains_them = [&](const DatasetConfig& dataset) {
-    return dataset.type == DatasetConfig::Type::chat_template &&
-           (data.train_on_inputs || dataset.train_on_eos != TrainOnEos::none);
-  };
-  if (std::ranges::none_of(data.datasets, trains_them)) return {};
-  const Tokenizer tokenizer = Tokenizer::of_model(model_folder);
+std::vector<int32_t> end_of_turn_tokens(const DatasetConfig& dataset, const DataConfig& data,
+                                        const fs::path& model_folder, const Tokenizer& tokenizer) {
   std::vector<int32_t> ids;
+  const ChosenTemplate chosen = template_for(dataset, data, model_folder);
   try {
-    const TurnFinder finder(ChatFormat(model_folder, data.chat_template_jinja), tokenizer);
+    const TurnFinder finder(ChatFormat(model_folder, chosen, tokenizer), tokenizer);
     for (const std::string& closing : finder.closings()) {
       // An ordinary token would also stop an answer in the middle.
       const std::vector<Token> tokens = tokenizer.encode(closing, false);
@@ -28,9 +25,39 @@ std::vector<int32_t> end_of_turn_tokens(const DataConfig& data, const fs::path& 
   } catch (const InputError&) {
     ids.clear();  // the template refuses a made-up conversation, which only train_on_inputs lets pass
   }
-  if (ids.empty())
-    log::warning("The chat template ends no turn with a token of its own, so generation may not stop there");
   return ids;
+}
+
+std::vector<int32_t> stop_tokens(const DataConfig& data, const fs::path& model_folder, const Tokenizer& tokenizer) {
+  std::vector<int32_t> ids;
+  bool stops_at_eos = data.tokens.special.contains("eos_token");
+  bool may_not_stop = false;
+  for (const DatasetConfig& dataset : data.datasets) {
+    if (!holds_conversations(dataset)) {
+      stops_at_eos |= dataset.type != DatasetConfig::Type::pretokenized;
+    } else if (data.train_on_inputs || dataset.train_on_eos != TrainOnEos::none) {
+      const std::vector<int32_t> closings = end_of_turn_tokens(dataset, data, model_folder, tokenizer);
+      may_not_stop |= closings.empty();
+      ids.insert(ids.end(), closings.begin(), closings.end());
+    }
+  }
+  if (may_not_stop)
+    log::warning("The chat template ends no turn with a token of its own, so generation may not stop there");
+  if (const auto eos = tokenizer.id_of_named("eos_token"); eos && stops_at_eos) ids.push_back(*eos);
+  return ids;
+}
+
+void follow_training(const DataConfig& data, const fs::path& model_folder, Json& settings) {
+  const Tokenizer tokenizer = Tokenizer::of_model(model_folder, data.tokens);
+  for (const std::string name : {"bos_token", "pad_token"})
+    if (data.tokens.special.contains(name)) settings[name + "_id"] = *tokenizer.id_of_named(name);
+  Json stops = settings.value("eos_token_id", Json());
+  if (!stops.is_array()) stops = stops.is_null() ? Json::array() : Json::array({stops});
+  for (const int32_t id : stop_tokens(data, model_folder, tokenizer)) {
+    if (std::ranges::find(stops, Json(id)) != stops.end()) continue;
+    stops.push_back(id);
+    settings["eos_token_id"] = stops;
+  }
 }
 
 }  // namespace
@@ -45,15 +72,10 @@ std::string generation_config(const DataConfig& data, const fs::path& model_fold
     for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"})
       if (const Json id = model.value(key, Json()); !id.is_null()) result[key] = id;
 
-  Json stops = result.value("eos_token_id", Json());
-  if (!stops.is_array()) stops = stops.is_null() ? Json::array() : Json::array({stops});
-  for (const int32_t id : end_of_turn_tokens(data, model_folder)) {
-    if (std::ranges::find(stops, Json(id)) != stops.end()) continue;
-    stops.push_back(id);
-    result["eos_token_id"] = stops;
-    result.erase("_from_model_config");  // with it, transformers may prefer config.json's values
-  }
-  return result == original ? "" : result.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  if (needs_tokenizer(data) || !data.tokens.special.empty()) follow_training(data, model_folder, result);
+  if (result == original) return "";
+  result.erase("_from_model_config");  // with it, transformers may prefer config.json's values
+  return result.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 }  // namespace ballast

@@ -12,7 +12,7 @@ std::vector<int32_t> read_tokens(const Json& record, const char* key, int64_t vo
   if (list == record.end()) {
     throw InputError(
         "the record has no `{}`, only {}. A data set with no `type` needs `input_ids` and `labels`; for conversations, "
-        "set `type: chat_template`.",
+        "set `type: chat_template` or `sharegpt`, and for other text `alpaca`, `dolly` or `completion`.",
         key, keys_of(record));
   }
   if (!list->is_array()) throw InputError("`{}` is of type {}. Make it a list of integers.", key, list->type_name());
@@ -45,15 +45,6 @@ Encoder pretokenized_encoder(int64_t vocab_size) {
     }
     return sample;
   };
-}
-
-std::string keys_of(const Json& object) {
-  std::string keys;
-  for (const auto& [key, value] : object.get_ref<const Json::object_t&>()) {
-    if (keys.size() > 200) return keys + " and more";
-    keys += fmt::format("{}`{:.40}`", keys.empty() ? "" : ", ", key);
-  }
-  return keys.empty() ? "empty braces" : keys;
 }
 
 }  // namespace ballast

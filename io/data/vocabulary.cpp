@@ -1,18 +1,40 @@
 #include "io/data/vocabulary.h"
 
+#include <algorithm>
+
+#include "io/data/chat_format.h"
+#include "io/data/conversation.h"
 #include "io/data/generation_config.h"
-#include "io/error.h"
 
 namespace ballast {
+namespace {
+
+// The config's template, unless every conversation was trained with another: then that of the first. Empty for the
+// model's own.
+std::string trained_template(const DataConfig& data, const fs::path& model_folder) {
+  std::string general = template_for({}, data, model_folder).text;
+  std::vector<std::string> used;
+  for (const DatasetConfig& dataset : data.datasets)
+    if (holds_conversations(dataset)) used.push_back(template_for(dataset, data, model_folder).text);
+  if (used.empty() || std::ranges::count(used, general) > 0) return general;
+  return used.front();
+}
+
+}  // namespace
 
 std::map<int32_t, std::string> new_tokens(const TokenChanges& changes, const fs::path& model_folder) {
   if (changes == TokenChanges()) return {};
-  throw InputError("{}: its tokenizer can't be changed in this version.", text_of(model_folder));
+  return Tokenizer::of_model(model_folder, changes).new_tokens();
 }
 
 std::map<std::string, std::string> trained_model_files(const DataConfig& data, const fs::path& model_folder) {
   std::map<std::string, std::string> files;
-  if (!data.chat_template_jinja.empty()) files["chat_template.jinja"] = data.chat_template_jinja;
+  if (data.tokens != TokenChanges()) files = Tokenizer::of_model(model_folder, data.tokens).changed_files();
+  if (const std::string text = trained_template(data, model_folder); !text.empty()) {
+    files["chat_template.jinja"] = text;
+    const std::string for_tools = "additional_chat_templates/tool_use.jinja";
+    if (fs::exists(model_folder / for_tools)) files[for_tools] = text;
+  }
   if (std::string text = generation_config(data, model_folder); !text.empty())
     files["generation_config.json"] = std::move(text);
   return files;

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import places
+from encoding import encode, encode_all
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -72,6 +73,7 @@ def model(tmp_path_factory):
     tokenizer.chat_template = CHATML
     folder = tmp_path_factory.mktemp("model")
     tokenizer.save_pretrained(folder)
+    (folder / "config.json").write_text('{"model_type": "llama"}')
     return folder
 
 
@@ -122,16 +124,19 @@ def check(outcome, records, tokenizer, template, answers):
         assert sample["labels"] == expected, text
 
 
+AWKWARD = [
+    chat("yes", "yes", "yes", "yes", "assistant", "assistant"),
+    chat(" spaced \n", "\n spaced \n\n", "wide\u3000", "\u00a0wide\u3000"),
+    chat("naïve 日本語?", "🙂 日本語 🙂", "Say nothing.", ""),
+    chat("qzkk0z", "qzkk1z qzk0k"),
+    chat("Think.", "<think>\nFirst.\n</think>\n\nOne.", "Again.", "<think>\nSecond.\n</think>\n\nTwo."),
+    chat("Hello.", "Ahoy.", "A question with no answer."),
+]
+
+
 @pytest.mark.parametrize("name", ANSWERS)
 def test_sample_templates_on_awkward_conversations(prepare, tokenizer, name):
-    records = [
-        chat("yes", "yes", "yes", "yes", "assistant", "assistant"),
-        chat(" spaced \n", "\n spaced \n\n", "wide\u3000", "\u00a0wide\u3000"),
-        chat("naïve 日本語?", "🙂 日本語 🙂", "Say nothing.", ""),
-        chat("qzkk0z", "qzkk1z qzk0k"),
-        chat("Think.", "<think>\nFirst.\n</think>\n\nOne.", "Again.", "<think>\nSecond.\n</think>\n\nTwo."),
-        chat("Hello.", "Ahoy.", "A question with no answer."),
-    ]
+    records = list(AWKWARD)
     if "gemma-2" not in name:  # it refuses a system message
         records += [chat("Hi.", "Ahoy.", system="Be brief. /no_think")]
         records += read_lines(places.sample("datasets/messages_gsm8k_valid.jsonl"))[:8]
@@ -168,11 +173,15 @@ def in_standard_form(record):
     return {"messages": messages, "tools": json.loads(tools) if isinstance(tools, str) else tools}
 
 
-@pytest.mark.parametrize("name", WRITE_TOOL_CALLS)
-def test_tool_calls_typed_parts_and_reasoning(prepare, tokenizer, name):
+def with_tools():
     records = read_lines(places.sample("datasets/messages_typed_parts_reasoning.jsonl"))
     stock = read_lines(places.sample("datasets/messages_toolcall_stock.jsonl"))[::10]
-    records += json.loads(json.dumps(stock).replace('"call_1"', '"call_0001"'))  # Mistral wants nine characters
+    return records + json.loads(json.dumps(stock).replace('"call_1"', '"call_0001"'))  # Mistral wants nine characters
+
+
+@pytest.mark.parametrize("name", WRITE_TOOL_CALLS)
+def test_tool_calls_typed_parts_and_reasoning(prepare, tokenizer, name):
+    records = with_tools()
     if "Llama" in name:  # it refuses two calls in a turn
         records = [r for r in records if all(len(m.get("tool_calls", [])) < 2 for m in in_standard_form(r)["messages"])]
     template = sample_template(name)
@@ -308,6 +317,128 @@ def test_a_broken_conversation_is_named(prepare, record, cause):
     error = prepare([chat("a", "b"), record])["error"]
     assert "data.jsonl, line 2: " in error
     assert cause in error
+
+
+PHI_TURNS = "<|user|>\na<|end|>\n<|assistant|>\nb <|end|>\n<|user|>\nc<|end|>\n"
+SHAREGPT = {"type": "sharegpt", "conversation": "chatml"}
+
+
+def as_sharegpt(record, names=None):
+    names = names or {"user": "human", "assistant": "gpt", "system": "system"}
+    return {"conversations": [{"from": names[m["role"]], "value": m["content"]} for m in record["messages"]]}
+
+
+def test_sharegpt_samples_with_chatml(tmp_path, model, tokenizer):
+    records = json.loads(places.sample("datasets/sharegpt_fastchat_dummy.json").read_bytes())[::10]
+    records.append(json.loads(places.sample("datasets/sharegpt_axolotl_missingturns.json").read_bytes()))
+    outcome = encode(tmp_path, model, records, dataset=SHAREGPT, chat_template="llama3", sequence_len=9999)
+    expected = [chat(*(turn["value"] for turn in record["conversations"])) for record in records]
+    check(outcome, expected, tokenizer, sample_template("axolotl_chatml"), IM)
+
+
+def test_other_spellings_of_a_conversation_give_the_same_sample(tmp_path, model):
+    plain, record = chat("a", "b", "c", "d"), chat("a", "b", "c", "d", system="s")
+    shouted = {"user": "Human", "assistant": "GPT", "system": "SYSTEM"}
+    own = {"user": "Customer", "assistant": "AGENT", "system": "system"}
+    roles = {"user": ["customer"], "assistant": ["Agent"]}
+    spellings = [
+        (record, {"type": "chat_template"}),
+        (record, SHAREGPT),
+        (as_sharegpt(record, shouted), SHAREGPT),
+        (as_sharegpt(record, own), SHAREGPT | {"roles": roles}),
+        (as_sharegpt(record, own), SHAREGPT | {"roles": roles, "roles_to_train": ["agent"]}),
+        (as_sharegpt(plain) | {"system": "s"}, {"type": "sharegpt"}),
+        ({"turns": json.dumps(as_sharegpt(record)["conversations"])}, SHAREGPT | {"field_messages": "turns"}),
+        (plain, {"type": "chat_template"}),
+        (record, {"type": "chat_template", "drop_system_message": True}),
+    ]
+    outcomes = encode_all(tmp_path, [{"model": model, "records": [r], "dataset": d} for r, d in spellings])
+    *with_system, without, dropped = map(samples_of, outcomes)
+    assert with_system == [with_system[0]] * len(with_system)
+    assert dropped == without != with_system[0]
+
+
+def test_a_sharegpt_turn_of_weight_0_is_not_trained(tmp_path, model, tokenizer):
+    record = as_sharegpt(chat("a", "b", "c", "d"))
+    record["conversations"][1]["weight"] = 0
+    assert trained(encode(tmp_path, model, [record], dataset=SHAREGPT), tokenizer) == ["d<|im_end|>"]
+    case = {"model": model, "records": [record], "dataset": SHAREGPT}
+    assert "train_on_inputs trains them all" in encode_all(tmp_path, [case | {"train_on_inputs": True}])[0]["error"]
+    record["conversations"][1]["weight"] = 0.5
+    assert "message 2: `weight` is 0.5" in encode_all(tmp_path, [case])[0]["error"]
+
+
+def named(tmp_path, model, name, records):
+    return encode(tmp_path, model, records, dataset={"type": "chat_template"}, chat_template=name, sequence_len=20000)
+
+
+# The sample that each named template must agree with.
+NAMED = {
+    "alpaca": "axolotl_alpaca",
+    "chatml": "axolotl_chatml",
+    "gemma": "google-gemma-2-2b-it",
+    "llama3": "trl_llama3",
+    "mistral_v1": "axolotl_mistral_v1",
+    "mistral_v3_tekken": "mistralai-Mistral-Nemo-Instruct-2407",
+    "qwen_25": "Qwen-Qwen2.5-7B-Instruct",
+    "qwen3": "Qwen-Qwen3-0.6B",
+}
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_named_templates_agree_with_the_originals(tmp_path, model, tokenizer, name):
+    records = AWKWARD + ([] if name == "gemma" else [chat("a", "b", system="s"), chat("a", "b", "c", system="s")])
+    standard = list(records)
+    if NAMED[name] in WRITE_TOOL_CALLS:
+        records, standard = records + with_tools(), standard + [in_standard_form(r) for r in with_tools()]
+    original = sample_template(NAMED[name])
+    outcome = named(tmp_path, model, name, records)
+    check(outcome, standard, tokenizer, original, ANSWERS[NAMED[name]])
+    # The result is served with it.
+    for record, prompting, thinking in itertools.product(standard, [False, True], [False, True]):
+        options = {"tools": record.get("tools"), "add_generation_prompt": prompting, "enable_thinking": thinking}
+        ours, theirs = (
+            tokenizer.apply_chat_template(record["messages"], chat_template=text, tokenize=False, **options)
+            for text in (outcome["files"]["chat_template.jinja"], original)
+        )
+        assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "answers"),
+    [
+        ("mistral_v2v3", "<s>[INST] a[/INST] b</s>[INST] s\n\nc[/INST]", ["b</s>"]),
+        ("phi_3", "<s><|system|>\ns<|end|>\n" + PHI_TURNS + "<|assistant|>\n", ["b <|end|>"]),
+        ("phi_35", "<|system|>\ns<|end|>\n" + PHI_TURNS, ["b <|end|>"]),
+    ],
+)
+def test_named_templates_that_have_no_sample(tmp_path, model, tokenizer, name, text, answers):
+    outcome = named(tmp_path, model, name, [chat("a", "b ", "c", system="s")])
+    assert tokenizer.decode(outcome["samples"][0]["input_ids"]) == text
+    assert [answer.lstrip() for answer in trained(outcome, tokenizer)] == answers
+
+
+def test_which_template_is_trained_with_and_saved(tmp_path, model, tokenizer):
+    bare = shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("*.jinja"))
+    fallback = "tokenizer_default_fallback_gemma"
+    choices = [
+        (model, {}, {}, None),
+        (model, {"chat_template": "Gemma"}, {}, "<s><start_of_turn>"),
+        (model, {"chat_template": "gemma"}, {"chat_template": "tokenizer_default"}, None),
+        (model, {"chat_template": "gemma"}, {"chat_template": "alpaca"}, "<s>### Instruction"),
+        (model, {"chat_template": "gemma"}, {"chat_template_jinja": "Own" + CHATML}, "Own<|im_start|>"),
+        (model, {"chat_template": fallback}, {}, None),
+        (bare, {"chat_template": fallback}, {}, "<s><start_of_turn>"),
+    ]
+    for folder, general, own, start in choices:
+        outcome = encode(tmp_path, folder, [chat("a", "b")], dataset={"type": "chat_template"} | own, **general)
+        text, saved = tokenizer.decode(outcome["samples"][0]["input_ids"]), outcome["files"].get("chat_template.jinja")
+        assert text.startswith(start or "<|im_start|>")
+        assert (saved is None) == (start is None)
+        assert text == tokenizer.apply_chat_template(chat("a", "b")["messages"], chat_template=saved, tokenize=False)
+    for name in ("jamba", "tokenizer_default_fallback_jamba"):
+        error = encode_all(tmp_path, [{"model": model, "chat_template": name}])[0]["error"]
+        assert re.search("`jamba` isn't built in.*chatml.*chat_template_jinja", error)
 
 
 def test_a_misspelt_role_is_reported(prepare):

@@ -1,0 +1,193 @@
+#include "io/data/named_templates.h"
+
+#include <fmt/ranges.h>
+
+#include <map>
+#include <ranges>
+#include <vector>
+
+#include "io/error.h"
+
+namespace ballast {
+namespace {
+
+// Every tag trims the white space before it, so that only expressions write anything.
+
+constexpr std::string_view alpaca = R"({{- bos_token }}
+{%- for turn in messages %}
+  {{- '' if loop.first else '\n\n' }}
+  {%- if turn.role == 'assistant' %}{{ '### Response:\n' ~ turn.content ~ eos_token }}
+  {%- elif turn.role == 'user' %}{{ '### Instruction:\n' ~ turn.content }}
+  {%- elif turn.role == 'system' and loop.first %}{{ turn.content }}
+  {%- endif %}
+{%- endfor %}
+{{- '\n\n### Response:\n' if add_generation_prompt else '' }})";
+
+constexpr std::string_view chatml = R"({%- for turn in messages %}
+  {{- '<|im_start|>' ~ turn.role ~ '\n' ~ turn.content ~ '<|im_end|>\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\n' if add_generation_prompt else '' }})";
+
+constexpr std::string_view llama3 =
+    R"({%- macro header(role) %}{{ '<|start_header_id|>' ~ role ~ '<|end_header_id|>\n\n' }}{% endmacro %}
+{{- bos_token }}
+{%- for turn in messages %}{{ header(turn.role) ~ turn.content.strip() ~ '<|eot_id|>' }}{% endfor %}
+{{- header('assistant') if add_generation_prompt else '' }})";
+
+constexpr std::string_view gemma = R"({{- bos_token }}
+{%- for turn in messages %}
+  {%- if (turn.role == 'user') == (loop.index is even) %}
+    {{- raise_exception('User and assistant must take turns, with no system message: see drop_system_message.') }}
+  {%- endif %}
+  {{- '<start_of_turn>' ~ ('model' if turn.role == 'assistant' else turn.role) ~ '\n' }}
+  {{- turn.content.strip() ~ '<end_of_turn>\n' }}
+{%- endfor %}
+{{- '<start_of_turn>model\n' if add_generation_prompt else '' }})";
+
+constexpr std::string_view phi_3 = R"({{- bos_token }}
+{%- for turn in messages if turn.role in ['system', 'user', 'assistant'] %}
+  {{- '' if turn.role == 'assistant' else '<|' ~ turn.role ~ '|>\n' }}
+  {{- turn.content ~ '<|end|>\n' }}
+  {{- '<|assistant|>\n' if turn.role == 'user' else '' }}
+{%- endfor %})";
+
+constexpr std::string_view phi_35 =
+    R"({%- for turn in messages if turn.role in ['user', 'assistant'] or turn.role == 'system' and turn.content %}
+  {{- '<|' ~ turn.role ~ '|>\n' ~ turn.content ~ '<|end|>\n' }}
+{%- endfor %}
+{{- '<|assistant|>\n' if add_generation_prompt else '' }})";
+
+// What Mistral's and Qwen's templates start with.
+constexpr std::string_view system_apart = R"({%- set has_system = messages[0].role == 'system' %}
+{%- set system = messages[0].content if has_system else '' %}
+{%- set turns = messages[1:] if has_system else messages %}
+)";
+
+constexpr std::string_view mistral_v1 = R"({{- bos_token }}
+{%- for turn in turns %}
+  {%- if turn.role != ['user', 'assistant'][loop.index0 % 2] %}
+    {{- raise_exception('After any system message, user and assistant must take turns.') }}
+  {%- elif turn.role == 'assistant' %}{{ ' ' ~ turn.content ~ eos_token }}
+  {%- else %}{{ ' [INST] ' ~ (system ~ '\n\n' if has_system and loop.first else '') ~ turn.content ~ ' [/INST]' }}
+  {%- endif %}
+{%- endfor %})";
+
+// `gap` follows each opening tag.
+constexpr std::string_view mistral_with_tools = R"({%- macro checked(id) %}
+  {{- id if id and id | length == 9 else raise_exception('The id of a tool call must have nine characters.') }}
+{%- endmacro %}
+{%- for turn in turns if turn.role not in ['tool', 'tool_results'] and not turn.tool_calls %}
+  {%- if turn.role != ['user', 'assistant'][loop.index0 % 2] %}
+    {{- raise_exception('After any system message, user and assistant must take turns.') }}
+  {%- endif %}
+{%- endfor %}
+{{- bos_token }}
+{%- for turn in turns %}
+  {%- if turn.role == 'user' %}
+    {%- if tools and turn == turns | selectattr('role', 'equalto', 'user') | list | last %}
+      {{- '[AVAILABLE_TOOLS]' ~ gap ~ '[' }}
+      {%- for tool in tools %}
+        {{- '{"type": "function", "function": {' }}
+        {%- for name, value in tool.function.items() if name != 'return' %}
+          {{- '"' ~ name ~ '": ' ~ ('"' ~ value ~ '"' if value is string else value | tojson) }}
+          {{- '' if loop.last else ', ' }}
+        {%- endfor %}
+        {{- '}}' if loop.last else '}}, ' }}
+      {%- endfor %}
+      {{- '][/AVAILABLE_TOOLS]' }}
+    {%- endif %}
+    {{- '[INST]' ~ gap ~ (system ~ '\n\n' if has_system and loop.last else '') ~ turn.content ~ '[/INST]' }}
+  {%- elif turn.tool_calls %}
+    {{- '[TOOL_CALLS]' ~ gap ~ '[' }}
+    {%- for call in turn.tool_calls %}
+      {{- (call.function | tojson)[:-1] ~ ', "id": "' ~ checked(call.id) ~ ('"}' if loop.last else '"}, ') }}
+    {%- endfor %}
+    {{- ']' ~ eos_token }}
+  {%- elif turn.role == 'assistant' %}{{ gap ~ (turn.content.strip() if gap else turn.content) ~ eos_token }}
+  {%- else %}
+    {{- '[TOOL_RESULTS]' ~ gap ~ '{"content": ' ~ turn.content.content | default(turn.content) }}
+    {{- ', "call_id": "' ~ checked(turn.tool_call_id) ~ '"}[/TOOL_RESULTS]' }}
+  {%- endif %}
+{%- endfor %})";
+
+// With `thinks`, reasoning is written, but only for the answers to the last question.
+constexpr std::string_view qwen = R"({%- if not has_system and not thinks %}
+  {%- set has_system = true %}
+  {%- set system = 'You are Qwen, created by Alibaba Cloud. You are a helpful assistant.' %}
+{%- endif %}
+{%- if has_system or tools %}
+  {{- '<|im_start|>system\n' ~ system ~ ('\n\n' if has_system and tools else '') }}
+  {%- if tools %}
+    {{- '# Tools\n\nYou may call one or more functions to assist with the user query.\n\n' }}
+    {{- 'You are provided with function signatures within <tools></tools> XML tags:\n<tools>\n' }}
+    {%- for tool in tools %}{{ tool | tojson ~ '\n' }}{% endfor %}
+    {{- '</tools>\n\nFor each function call, return a json object with function name and arguments within ' }}
+    {{- '<tool_call></tool_call> XML tags:\n<tool_call>\n' }}
+    {{- '{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>' }}
+  {%- endif %}
+  {{- '<|im_end|>\n' }}
+{%- endif %}
+{%- set question = namespace(last=turns | length) %}
+{%- for turn in turns %}
+  {%- if turn.role == 'user'
+      and not (turn.content.startswith('<tool_response>') and turn.content.endswith('</tool_response>')) %}
+    {%- set question.last = loop.index %}
+  {%- endif %}
+{%- endfor %}
+{%- for turn in turns %}
+  {%- if turn.role == 'tool' %}
+    {{- '' if not loop.first and loop.previtem.role == 'tool' else '<|im_start|>user' }}
+    {{- '\n<tool_response>\n' ~ turn.content ~ '\n</tool_response>' }}
+    {{- '' if not loop.last and loop.nextitem.role == 'tool' else '<|im_end|>\n' }}
+  {%- elif turn.role in ['system', 'user'] %}{{ '<|im_start|>' ~ turn.role ~ '\n' ~ turn.content ~ '<|im_end|>\n' }}
+  {%- elif turn.role == 'assistant' %}
+    {%- set text = turn.content or '' %}
+    {%- set thought = turn.reasoning_content %}
+    {%- if thinks and thought is not string and '</think>' in text %}
+      {%- set thought = text.split('</think>')[0].split('<think>')[-1].strip('\n') %}
+      {%- set text = text.split('</think>')[-1].lstrip('\n') %}
+    {%- endif %}
+    {{- '<|im_start|>assistant\n' }}
+    {%- if thinks and loop.index > question.last and (thought or loop.last) %}
+      {{- '<think>\n' ~ (thought or '').strip('\n') ~ '\n</think>\n\n' ~ text.lstrip('\n') }}
+    {%- else %}{{ text }}
+    {%- endif %}
+    {%- for entry in turn.tool_calls or [] %}
+      {%- set call = entry.function or entry %}
+      {{- ('' if loop.first and not text else '\n') ~ '<tool_call>\n{"name": "' ~ call.name ~ '", "arguments": ' }}
+      {{- (call.arguments if thinks and call.arguments is string else call.arguments | tojson) ~ '}\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}
+  {{- '<|im_start|>assistant\n' ~ ('<think>\n\n</think>\n\n' if thinks and enable_thinking is false else '') }}
+{%- endif %})";
+
+}  // namespace
+
+std::string named_template(std::string_view name) {
+  const std::map<std::string_view, std::vector<std::string_view>> parts_of{
+      {"alpaca", {alpaca}},
+      {"chatml", {chatml}},
+      {"gemma", {gemma}},
+      {"llama3", {llama3}},
+      {"mistral_v1", {system_apart, mistral_v1}},
+      {"mistral_v2v3", {"{%- set gap = ' ' %}\n", system_apart, mistral_with_tools}},
+      {"mistral_v3_tekken", {"{%- set gap = '' %}\n", system_apart, mistral_with_tools}},
+      {"phi_3", {phi_3}},
+      {"phi_35", {phi_35}},
+      {"qwen_25", {"{%- set thinks = false %}\n", system_apart, qwen}},
+      {"qwen3", {"{%- set thinks = true %}\n", system_apart, qwen}},
+  };
+  const auto found = parts_of.find(name);
+  if (found == parts_of.end()) {
+    throw InputError(
+        "the chat template `{:.60}` isn't built in. Use tokenizer_default, {}, or give its text or its file as "
+        "chat_template_jinja.",
+        name, fmt::join(std::views::keys(parts_of), ", "));
+  }
+  return fmt::format("{}\n", fmt::join(found->second, ""));
+}
+
+}  // namespace ballast
