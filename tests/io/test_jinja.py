@@ -145,6 +145,9 @@ def test_generation_blocks_are_located_through_macros():
 
 
 GROW = "{% set ns = namespace(x=START) %}{% for i in range(9999) %}{% set ns.x = NEXT %}{% endfor %}{{ ns.x }}"
+REPEAT = "{% set t = 'a' * 9999999 %}{% set r = range(99999) | list %}{% for i in r if WORK %}{% endfor %}"
+# Work inside one operation counts too.
+COSTLY = ["t.rfind('b' ~ t[:99999])", "t.strip('b' * 99999 ~ 'a')", "-1 in r", "r | sum"]
 REFUSALS = [
     ("a\r\n\r\n{{ s | shout }}", "line 3: the filter 'shout'"),
     ("{% if s %}\n{{ s is loud }}{% endif %}", "line 2: the test 'loud'"),
@@ -174,6 +177,8 @@ REFUSALS = [
     ("{{ 'a' * 10 ** 15 }}", "beyond 64 MiB"),
     ("{{ nums | tojson(indent=10 ** 15) }}", "beyond 64 MiB"),
     ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "over 50000000 steps"),
+    *((REPEAT.replace("WORK", work), "over 50000000 steps") for work in COSTLY),
+    ("{% for i in range(99) %}{{ 'a' * 999999 }}{% endfor %}", "beyond 64 MiB"),
 ]
 
 
