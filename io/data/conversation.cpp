@@ -149,8 +149,9 @@ void supply_call_ids(Json& messages) {
 // ShareGPT records may keep their system prompt apart.
 void add_system_field(const Json& record, Json& messages) {
   const Json system = record.value("system", Json());
-  if (system.is_null() || system == "" || messages.empty() || messages[0]["role"] == "system") return;
+  if (system.is_null() || messages.empty() || messages[0]["role"] == "system") return;
   if (!system.is_string()) throw InputError("`system` is of type {}. Make it a string.", system.type_name());
+  if (system.get_ref<const std::string&>().empty()) return;
   messages.insert(messages.begin(), Json{{"role", "system"}, {"content", system}});
 }
 

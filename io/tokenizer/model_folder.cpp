@@ -6,6 +6,7 @@
 #include <charconv>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "io/config/config.h"
 #include "io/error.h"
@@ -270,8 +271,8 @@ void rename_pieces(const std::map<int32_t, AddedToken>& listed, BpeDescription& 
   auto& pieces = model.vocabulary;
   for (const auto& [id, token] : listed) {
     if (id >= std::ssize(pieces) || pieces[id].first == token.content) continue;
-    const auto is_same = [&](const auto& piece) { return piece.first == token.content; };
-    if (std::ranges::none_of(pieces, is_same)) pieces[id].first = token.content;
+    const auto texts = std::views::keys(pieces);
+    if (std::ranges::find(texts, token.content) == texts.end()) pieces[id].first = token.content;
   }
 }
 
