@@ -167,7 +167,7 @@ void add_data_keys(Keys& keys, Draft& draft) {
   add_list(keys, "datasets", data.datasets, dataset_keys, "What to train on. `plan` does without.");
   add_list(keys, "test_datasets", data.test_datasets, dataset_keys, "What to evaluate on, with the same keys.");
   add(keys, "sequence_len", result, held_in(data.sequence_len, integer(2)),
-      "Tokens a row; longer samples are dropped.");
+      "Tokens a row. Longer samples are dropped, and longer completions cut into several.");
   add(keys, "sample_packing", result, held_in(data.sample_packing, flag()), "Fills each row with several samples.");
   add(keys, "eval_sample_packing", honoured, held_in(data.eval_sample_packing, flag()),
       "The same for evaluation. Follows `sample_packing`.");

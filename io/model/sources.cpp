@@ -6,6 +6,7 @@
 #include "io/error.h"
 #include "io/json.h"
 #include "io/model/adapter.h"
+#include "io/tokenizer/tokenizer.h"
 
 namespace ballast {
 namespace {
@@ -64,10 +65,14 @@ PreparedData prepare_data_for(const Architecture& model, const Config& config, c
 std::map<std::string, std::string> changed_model_files(const Architecture& model, const Config& config,
                                                        const ModelSources& sources) {
   std::map<std::string, std::string> files = trained_model_files(config.data, sources.model);
-  if (model.vocab_size == model.stored_vocab_size) return files;
-  Json grown = read_json_object(sources.model / "config.json");
-  grown["vocab_size"] = model.vocab_size;
-  files["config.json"] = grown.dump(2) + "\n";
+  if (config.data.tokens == TokenChanges()) return files;
+  Json changed = read_json_object(sources.model / "config.json");
+  changed["vocab_size"] = model.vocab_size;
+  const Tokenizer tokenizer = Tokenizer::of_model(sources.model, config.data.tokens);
+  // Not pad_token_id, with which transformers would freeze a row that this run has trained.
+  for (const std::string name : {"bos_token", "eos_token"})
+    if (config.data.tokens.special.contains(name)) changed[name + "_id"] = *tokenizer.id_of_named(name);
+  files["config.json"] = changed.dump(2) + "\n";
   return files;
 }
 

@@ -158,9 +158,11 @@ TEST_F(ConfigTest, ReadsEveryMember) {
                    config.launch};
   EXPECT_EQ(config, top);
   EXPECT_EQ(config.lora, (LoraConfig{8, 16.5, 0.05, true, true, {"v_proj", "q_proj"}, {"lm_head"}, "someone/adapter"}));
-  const DatasetConfig chats{
+  DatasetConfig chats{
       "a.jsonl",       DatasetConfig::Type::chat_template, "turns", "null", "from", "value", {"gpt", "tool"},
       TrainOnEos::none};
+  chats.file_type = DatasetConfig::FileType::json;
+  chats.split = "train";
   EXPECT_EQ(
       config.data,
       (DataConfig{{chats, {"b.jsonl"}}, 1024, true, false, 0.1, true, false, "{{ \"é\\n\" }}\n\tx\n", "cache", 3}));
@@ -416,12 +418,12 @@ TEST_F(ConfigTest, RefusesEachMistakeOnceWithItsLineAndRemedy) {
 
 TEST_F(ConfigTest, ReportsAllProblemsInOrder) {
   const std::string message = refusal([&] {
-    load("load_in_8bit: true\nsed: 1\ndatasets: [{path: a}]\nfsdp: [full_shard]",
+    load("load_in_8bit: true\nsed: 1\ndatasets: [{path: a}]\nrl: dpo",
          {"max_steps", "datasets.5.path=b", "tokens=[a", "base_model.x=1", "lora_drpout=null", "seed=x"});
   });
   size_t at = 0;
   for (const char* part :
-       {"9 problems", ":2: load_in_8bit", ":3: sed", ":5: fsdp", "--set: `max_steps` is not key=value", "from 0 to 1",
+       {"9 problems", ":2: load_in_8bit", ":3: sed", ":5: rl", "--set: `max_steps` is not key=value", "from 0 to 1",
         "--set: tokens: the value is not valid YAML", "Set it as a whole", "`lora_dropout`?", "--set: seed"}) {
     at = message.find(part, at);
     ASSERT_NE(at, std::string::npos) << part << " in " << message;

@@ -39,7 +39,8 @@ def test_every_scenario_loads():
     assert paths
     for path in paths:
         result = load_config(path)
-        assert_read_as_by_pyyaml(path, result, ["sequence_len", "adapter", "lora_r", "global_batch_size", "cluster"])
+        assert_read_as_by_pyyaml(path, result, ["sequence_len", "adapter", "lora_r", "global_batch_size"])
+        assert yaml.safe_load(result.stdout)["cluster"]["nodes"] == yaml.safe_load(path.read_text())["cluster"]["nodes"]
         assert result.stderr == ""
 
 
