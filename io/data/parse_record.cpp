@@ -9,12 +9,10 @@
 namespace ballast {
 namespace {
 
-constexpr int max_depth = 128;
-constexpr size_t max_keys = 4096;  // adding a key to a Json takes linear time
-
 Json converted(simdjson::dom::element element, int depth) {
   using Type = simdjson::dom::element_type;
-  if (depth > max_depth) throw InputError("the record is nested over {} deep. Flatten or remove it.", max_depth);
+  if (depth > max_record_depth)
+    throw InputError("the record is nested over {} deep. Flatten or remove it.", max_record_depth);
   switch (element.type()) {
     case Type::ARRAY: {
       const simdjson::dom::array items = element.get_array().value_unsafe();
@@ -25,7 +23,8 @@ Json converted(simdjson::dom::element element, int depth) {
     }
     case Type::OBJECT: {
       const simdjson::dom::object members = element.get_object().value_unsafe();
-      if (members.size() > max_keys) throw InputError("an object has over {} keys. Remove some.", max_keys);
+      if (members.size() > max_record_keys)
+        throw InputError("an object has over {} keys. Remove some.", max_record_keys);
       Json::object_t object;
       object.reserve(members.size());
       for (const auto [key, value] : members) object[std::string(key)] = converted(value, depth + 1);
@@ -51,7 +50,7 @@ std::string printable_start(std::string_view text) {
 }
 
 [[noreturn]] void refuse(const RawRecord& record, simdjson::error_code error) {
-  if (error == simdjson::UTF8_ERROR) throw InputError("the text isn't UTF-8. Save the file as UTF-8.");
+  if (error == simdjson::UTF8_ERROR) require_utf8(record.text);
   std::string_view reason = "a bracket, comma or value is missing, misspelt or out of place";
   if (error == simdjson::UNCLOSED_STRING) reason = "a string isn't closed";
   if (error == simdjson::UNESCAPED_CHARS) reason = "a string holds a raw tab, line break or other control character";
@@ -74,13 +73,41 @@ Json parse_as_python(const RawRecord& record, simdjson::error_code error) {
   }
 }
 
-}  // namespace
-
-Json parse_record(const RawRecord& record) {
+Json parse_value(const RawRecord& record) {
   thread_local simdjson::dom::parser parser;
   simdjson::dom::element root;
   const simdjson::error_code error = parser.parse(record.text).get(root);
-  Json value = error == simdjson::SUCCESS ? converted(root, 0) : parse_as_python(record, error);
+  return error == simdjson::SUCCESS ? converted(root, 0) : parse_as_python(record, error);
+}
+
+Json parse_cell(const std::string& column, const std::string& text) {
+  if (text.empty()) return nullptr;
+  if (text.find("{'") < text.find('"')) {
+    throw InputError("`{}` is in Python's notation, with single quotes. Write the column with json.dumps.", column);
+  }
+  try {
+    return parse_value({.text = text, .number = 1});
+  } catch (const InputError& error) {
+    throw InputError("`{}` must hold a list as JSON: {}", column, error.what());
+  }
+}
+
+}  // namespace
+
+void require_utf8(std::string_view text) {
+  if (simdjson::validate_utf8(text)) return;
+  throw InputError("the text isn't UTF-8: it may be Latin-1 or Windows-1252. Save the file as UTF-8.");
+}
+
+void parse_list_columns(Json& row, const std::vector<std::string>& columns) {
+  for (const std::string& column : columns) {
+    const auto cell = row.find(column);
+    if (cell != row.end() && cell->is_string()) *cell = parse_cell(column, cell->get_ref<const std::string&>());
+  }
+}
+
+Json parse_record(const RawRecord& record) {
+  Json value = parse_value(record);
   if (!value.is_object()) {
     throw InputError("a record must be a JSON object, and this one is of type {}. Put its values under keys.",
                      value.type_name());

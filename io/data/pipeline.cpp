@@ -9,7 +9,6 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "io/data/records.h"
 #include "io/error.h"
 #include "io/progress.h"
 
@@ -20,6 +19,8 @@ constexpr size_t chunk_bytes = size_t{64} << 10;
 constexpr size_t chunks_per_thread = 4;  // how far the others may run ahead of a slow one
 
 struct Chunk {
+  const DataFile* file = nullptr;  // a chunk is from one
+  std::shared_ptr<const RecordReader> reader;
   std::vector<RawRecord> records;
   std::vector<EncodedSample> samples;
   std::exception_ptr error;  // follows the samples
@@ -27,15 +28,65 @@ struct Chunk {
   bool encoded = false;
 };
 
+int64_t size_of(const DataFile& file) { return File::open(file.path).size(); }
+
+// Reads a part's files one after another, and passes over the records outside its slice.
+class PartReader {
+ public:
+  explicit PartReader(const Source::Part& part) : files_(part.files) {
+    range_ = part.slice.needs_count() ? part.slice.range(count_records()) : part.slice.range();
+  }
+
+  // Returns whether more may follow.
+  bool read(Chunk& chunk) {
+    if (file_ == files_.size() || position_ >= range_.end) return false;
+    if (!reader_) reader_ = open_records(files_[file_]);
+    chunk.file = &files_[file_];
+    chunk.reader = reader_;
+    for (size_t bytes = 0; bytes < chunk_bytes && position_ < range_.end;) {
+      RawRecord record;
+      if (!reader_->next(record)) {
+        reader_.reset();
+        earlier_bytes_ += size_of(files_[file_++]);
+        break;
+      }
+      bytes += record.text.size() + 1;
+      if (position_++ >= range_.begin) chunk.records.push_back(std::move(record));
+    }
+    chunk.end_offset = earlier_bytes_ + (reader_ ? reader_->bytes_read() : 0);
+    return true;
+  }
+
+  int64_t total_bytes() const {
+    int64_t bytes = 0;
+    for (const DataFile& file : files_) bytes += size_of(file);
+    return bytes;
+  }
+
+ private:
+  int64_t count_records() const {
+    int64_t count = 0;
+    for (const DataFile& file : files_) count += open_records(file)->count_records();
+    return count;
+  }
+
+  const std::vector<DataFile>& files_;
+  RecordRange range_;
+  size_t file_ = 0;
+  std::shared_ptr<RecordReader> reader_;
+  int64_t position_ = 0;
+  int64_t earlier_bytes_ = 0;
+};
+
 // Each thread in turn reads a chunk, encodes it outside the lock, and hands over whatever is next in file order.
 class Pipeline {
  public:
-  Pipeline(const fs::path& path, const Encoder& encode, const std::function<void(const EncodedSample&)>& consume)
-      : reader_(path),
+  Pipeline(const Source::Part& part, const std::string& name, const Encoder& encode,
+           const std::function<void(const EncodedSample&)>& consume)
+      : reader_(part),
         encode_(encode),
         consume_(consume),
-        progress_("Preparing " + text_of(path.filename()), Progress::Unit::bytes,
-                  static_cast<int64_t>(fs::file_size(path))) {}
+        progress_("Preparing " + name.substr(name.rfind('/') + 1), Progress::Unit::bytes, reader_.total_bytes()) {}
 
   void run(int thread_count) {
     const size_t window = chunks_per_thread * thread_count;
@@ -66,30 +117,24 @@ class Pipeline {
 
   void read(Chunk& chunk) {
     try {
-      for (size_t bytes = 0; bytes < chunk_bytes && !finished_;) {
-        RawRecord record;
-        finished_ = !reader_.next(record);
-        bytes += record.text.size() + 1;
-        if (!finished_) chunk.records.push_back(std::move(record));
-      }
+      finished_ = !reader_.read(chunk);
     } catch (...) {
       chunk.error = std::current_exception();
       finished_ = true;
     }
-    chunk.end_offset = reader_.bytes_read();
   }
 
-  EncodedSample encode(const RawRecord& record) const {
+  EncodedSample encode(const Chunk& chunk, const RawRecord& record) const {
     try {
-      return encode_(parse_record(record));
+      return encode_(chunk.reader->parse(record));
     } catch (const InputError& error) {
-      throw InputError("{}: {}", reader_.place_of(record), error.what());
+      throw InputError("{}: {}", place_of(chunk.file->path, record), error.what());
     }
   }
 
   void encode(Chunk& chunk) const {
     try {
-      for (const RawRecord& record : chunk.records) chunk.samples.push_back(encode(record));
+      for (const RawRecord& record : chunk.records) chunk.samples.push_back(encode(chunk, record));
     } catch (...) {
       chunk.error = std::current_exception();
     }
@@ -101,7 +146,7 @@ class Pipeline {
         const Chunk& chunk = chunks_.front();
         if (chunk.error) std::rethrow_exception(chunk.error);
         for (const EncodedSample& sample : chunk.samples) consume_(sample);
-        progress_.update(chunk.end_offset);
+        if (chunk.file != nullptr) progress_.update(chunk.end_offset);
       }
     } catch (...) {
       error_ = std::current_exception();
@@ -109,7 +154,7 @@ class Pipeline {
     }
   }
 
-  RecordReader reader_;
+  PartReader reader_;
   const Encoder& encode_;
   const std::function<void(const EncodedSample&)>& consume_;
   Progress progress_;
@@ -128,9 +173,9 @@ int usable_cores() {
   return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
 }
 
-void encode_file(const fs::path& path, const Encoder& encode, int thread_count,
-                 const std::function<void(const EncodedSample&)>& consume) {
-  Pipeline(path, encode, consume).run(thread_count);
+void encode_source(const Source& source, const Encoder& encode, int thread_count,
+                   const std::function<void(const EncodedSample&)>& consume) {
+  for (const Source::Part& part : source.parts) Pipeline(part, source.name, encode, consume).run(thread_count);
 }
 
 }  // namespace ballast

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "io/data/cache.h"
 #include "io/data/formats.h"
 #include "io/data/packing.h"
 #include "io/data/pipeline.h"
-#include "io/data/records.h"
 #include "io/error.h"
 #include "io/hash.h"
 #include "io/log.h"
@@ -19,6 +17,9 @@ namespace {
 // Raise it with any change to the cache's files, or to the tokens, labels or rows that some input gives.
 constexpr int64_t format_version = 2;
 
+// Stands for the next data set's name in a stored report, because the same files may be met again at another path.
+constexpr char name_mark = '\x1F';
+
 fs::path cache_root(const DataConfig& data) {
   if (!data.prepared_path.empty()) return data.prepared_path;
   if (!cache_folder().empty()) return cache_folder() / "prepared";
@@ -27,13 +28,14 @@ fs::path cache_root(const DataConfig& data) {
 
 bool packs_validation(const DataConfig& data) { return data.eval_sample_packing.value_or(data.sample_packing); }
 
-std::string cache_key(const Config& config, const fs::path& model_folder, int64_t vocab_size) {
+std::string cache_key(const Config& config, const std::vector<Source>& sources, const fs::path& model_folder,
+                      int64_t vocab_size) {
   const DataConfig& data = config.data;
   Fingerprint key;
   key.add(format_version).add(vocab_size).add(config.seed).add(data.sequence_len).add(data.shuffle);
   key.add(data.sample_packing).add(packs_validation(data)).add(std::bit_cast<int64_t>(data.val_set_size));
-  key.add(std::ssize(data.datasets));
-  for (const DatasetConfig& dataset : data.datasets) key.add_contents(dataset.path);
+  key.add(std::ssize(data.datasets)).add(std::ssize(data.test_datasets));
+  for (const Source& source : sources) source.add_to(key);
   add_formats(key, data, model_folder);
   return key.hex();
 }
@@ -108,37 +110,98 @@ std::string describe_rows(std::string_view name, const Layout& layout, std::span
                      percent(tokens, rows * sequence_len));
 }
 
-void build(const fs::path& folder, const Config& config, const fs::path& model_folder, int64_t vocab_size) {
-  const DataConfig& data = config.data;
-  const std::vector<Encoder> encoders = encoders_for(data.datasets, data, model_folder, vocab_size);
-  const auto threads =
-      static_cast<int>(std::clamp<int64_t>(data.processes.value_or(usable_cores()), 1, usable_cores()));
-  CacheWriter writer(folder);
-  Tally tally;
-  for (size_t at = 0; at < encoders.size(); ++at) {
-    const fs::path& path = data.datasets[at].path;
-    const Tally before = tally;
-    encode_file(path, encoders[at], threads, [&](const EncodedSample& sample) {
-      if (tally.keeps(sample, data.sequence_len)) writer.add(sample.ids, sample.labels);
-    });
-    if (tally.records == before.records) throw InputError("{} has no records. Add some, or remove it.", text_of(path));
-  }
-  const std::string losses = describe_losses(tally, data.sequence_len);
-  if (tally.kept() == 0) {
-    throw InputError("{}{}: none of the {} samples can be trained on.{}", text_of(data.datasets.front().path),
-                     data.datasets.size() > 1 ? " and the other data sets" : "", tally.records, losses);
+std::string describe(const Tally& tally, int64_t sequence_len) {
+  return fmt::format("Kept {} of {} samples, with {} tokens, of which {:.1f}% are trained.{}", tally.kept(),
+                     tally.records, tally.tokens, percent(tally.trained_tokens, std::max<int64_t>(tally.tokens, 1)),
+                     describe_losses(tally, sequence_len));
+}
+
+// Fills the cache with one list of data sets after another.
+class Builder {
+ public:
+  Builder(const fs::path& folder, const Config& config)
+      : config_(config),
+        data_(config.data),
+        threads_(static_cast<int>(std::clamp<int64_t>(data_.processes.value_or(usable_cores()), 1, usable_cores()))),
+        writer_(folder) {}
+
+  // Returns how many samples were kept.
+  int64_t add(std::span<const Source> sources, std::span<const Encoder> encoders) {
+    Tally together;
+    for (size_t at = 0; at < sources.size(); ++at) {
+      Tally& own = tallies_.emplace_back();
+      encode_source(sources[at], encoders[at], threads_, [&](const EncodedSample& sample) {
+        together.keeps(sample, data_.sequence_len);
+        if (own.keeps(sample, data_.sequence_len)) writer_.add(sample.ids, sample.labels);
+      });
+      if (own.records == 0) throw InputError("{} has no records. Add some, or remove it.", sources[at].name);
+    }
+    if (!sources.empty() && together.kept() == 0) {
+      throw InputError("{}{}: none of the {} samples can be trained on.{}", sources.front().name,
+                       sources.size() > 1 ? " and the other data sets" : "", together.records,
+                       describe_losses(together, data_.sequence_len));
+    }
+    return together.kept();
   }
 
-  Partition partition = hold_out(tally.kept(), data.val_set_size, data.shuffle, config.seed);
-  PackingSettings packing{data.sequence_len, data.sample_packing, data.shuffle, config.seed};
-  const Layout train = pack_rows(std::move(partition.train), writer.lengths(), packing);
-  packing.pack = packs_validation(data);
-  const Layout validation = pack_rows(std::move(partition.validation), writer.lengths(), packing);
-  writer.finish(train, validation,
-                fmt::format("Kept {} of {} samples, with {} tokens, of which {:.1f}% are trained.{}{}{}", tally.kept(),
-                            tally.records, tally.tokens, percent(tally.trained_tokens, tally.tokens), losses,
-                            describe_rows("Training", train, writer.lengths(), data.sequence_len),
-                            describe_rows("Validation", validation, writer.lengths(), data.sequence_len)));
+  void finish(Partition partition) {
+    PackingSettings packing{data_.sequence_len, data_.sample_packing, data_.shuffle, config_.seed};
+    const Layout train = pack_rows(std::move(partition.train), writer_.lengths(), packing);
+    packing.pack = packs_validation(data_);
+    const Layout validation = pack_rows(std::move(partition.validation), writer_.lengths(), packing);
+    writer_.finish(train, validation,
+                   describe_sources() + describe_rows("Training", train, writer_.lengths(), data_.sequence_len) +
+                       describe_rows("Validation", validation, writer_.lengths(), data_.sequence_len));
+  }
+
+ private:
+  std::string describe_sources() const {
+    if (tallies_.size() == 1) return describe(tallies_.front(), data_.sequence_len);
+    std::string text;
+    for (size_t at = 0; at < tallies_.size(); ++at) {
+      text += fmt::format("{}{}{}:\n  ", at > 0 ? "\n" : "", name_mark,
+                          at < data_.datasets.size() ? "" : ", for validation");
+      for (const char c : describe(tallies_[at], data_.sequence_len)) text += c == '\n' ? "\n  " : std::string(1, c);
+    }
+    return text;
+  }
+
+  const Config& config_;
+  const DataConfig& data_;
+  int threads_;
+  CacheWriter writer_;
+  std::vector<Tally> tallies_;  // for each source
+};
+
+// `sources` are those of `datasets`, and then those of `test_datasets`.
+void build(const fs::path& folder, const Config& config, std::span<const Source> sources, const fs::path& model_folder,
+           int64_t vocab_size) {
+  const DataConfig& data = config.data;
+  std::vector<DatasetConfig> datasets = data.datasets;
+  datasets.insert(datasets.end(), data.test_datasets.begin(), data.test_datasets.end());
+  const std::vector<Encoder> encoders = encoders_for(datasets, data, model_folder, vocab_size);
+  const size_t trained = data.datasets.size();
+  Builder builder(folder, config);
+  const int64_t kept = builder.add(sources.first(trained), encoders);
+  Partition partition = hold_out(kept, data.val_set_size, data.shuffle, config.seed);
+  const int64_t tested = builder.add(sources.subspan(trained), std::span(encoders).subspan(trained));
+  for (int64_t number = kept; number < kept + tested; ++number) {
+    partition.validation.push_back(static_cast<int32_t>(number));
+  }
+  builder.finish(std::move(partition));
+}
+
+PreparedData with_names(PreparedData data, const std::vector<Source>& sources) {
+  size_t at = 0;
+  for (const Source& source : sources) {
+    at = data.report.find(name_mark, at);
+    if (at != std::string::npos) {
+      data.report.replace(at, 1, source.name);
+      at += source.name.size();
+    }
+    data.report += source.remarks;
+  }
+  return data;
 }
 
 // Renames first, so that no other process finds a part of it. That one has removed it already is no error.
@@ -151,31 +214,32 @@ void discard(const fs::path& folder) {
 
 }  // namespace
 
-PreparedData prepare_data(const Config& config, const fs::path& model_folder, int64_t vocab_size) {
+PreparedData prepare_data(const Config& config, const fs::path& model_folder, int64_t vocab_size, hub::Lookup lookup) {
   if (config.data.datasets.empty()) throw InputError("there is no data to prepare. List a file under `datasets`.");
-  for (const DatasetConfig& dataset : config.data.datasets) {
-    const RecordReader refuses_a_wrong_file_unread(dataset.path);
-  }
-  const std::string key = cache_key(config, model_folder, vocab_size);
+  std::vector<Source> sources;
+  for (const DatasetConfig& dataset : config.data.datasets) sources.push_back(find_source(dataset, "train", lookup));
+  for (const DatasetConfig& dataset : config.data.test_datasets)
+    sources.push_back(find_source(dataset, "test", lookup));
+  const std::string key = cache_key(config, sources, model_folder, vocab_size);
   const fs::path folder = cache_root(config.data) / key;
 
   // Processes that race all build the same files, and the first to commit wins. One that is mending a damaged folder
   // may remove another's new one, which costs that one a further attempt.
   for (int attempt = 0; attempt < 3; ++attempt) {
     const bool existed = fs::exists(folder);
-    if (auto prepared = open_cache(folder)) return *std::move(prepared);
+    if (auto prepared = open_cache(folder)) return with_names(*std::move(prepared), sources);
     if (existed) {
       log::warning("the prepared data in {} is damaged, and is being prepared again", text_of(folder));
       discard(folder);
     }
     StagedFolder staged(folder);
-    build(staged.path(), config, model_folder, vocab_size);
-    if (cache_key(config, model_folder, vocab_size) != key) {
+    build(staged.path(), config, sources, model_folder, vocab_size);
+    if (cache_key(config, sources, model_folder, vocab_size) != key) {
       throw InputError("the data or the tokenizer changed while it was being read. Run again once it is complete.");
     }
     std::ignore = staged.commit();
   }
-  if (auto prepared = open_cache(folder)) return *std::move(prepared);
+  if (auto prepared = open_cache(folder)) return with_names(*std::move(prepared), sources);
   throw Failure("cannot read the prepared data in {}. Remove it, or set dataset_prepared_path.", text_of(folder));
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "io/config/config.h"
+#include "io/hub/dataset.h"
 
 namespace ballast {
 
@@ -48,7 +49,9 @@ struct PreparedData {
 
 // Tokenises, labels, splits and packs the config's data, or maps the cached result of doing so. Several processes may
 // call it at once. Every kept sample has a trained label after its first token, and ids below `vocab_size`.
-PreparedData prepare_data(const Config& config, const fs::path& model_folder, int64_t vocab_size);
+// Those that follow another's call pass Lookup::cached, which spares them the network.
+PreparedData prepare_data(const Config& config, const fs::path& model_folder, int64_t vocab_size,
+                          hub::Lookup lookup = hub::Lookup::latest);
 
 // Whether prepare_data reads the model's tokenizer.
 bool needs_tokenizer(const DataConfig& data);

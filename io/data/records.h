@@ -1,57 +1,67 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "io/config/config.h"
+#include "io/data/limits.h"
 #include "io/files.h"
 #include "io/json.h"
 
 namespace ballast {
 
-constexpr int64_t max_record_bytes = int64_t{64} << 20;
+using FileType = DatasetConfig::FileType;
+
+struct DataFile {
+  fs::path path;
+  FileType type = FileType::json;
+  std::vector<std::string> list_columns;  // whose cells, in a table, may hold a list as JSON text
+};
 
 // A record that is cut out of its file but not yet parsed, which is work for any thread.
 struct RawRecord {
   std::string text;
-  int64_t line = 0;
-  int64_t number = 0;  // from 1 in an array, where records may share a line; else 0
+  int64_t line = 0;    // 0 in a file that has no lines
+  int64_t number = 0;  // from 1, where the line isn't enough to find it; else 0
 };
 
-// Cuts a JSON Lines file, or a file of one JSON array, into records, holding little more than one in memory.
+// For messages: "train.jsonl, line 7".
+std::string place_of(const fs::path& path, const RawRecord& record);
+
+// Cuts a file into records, holding little more than one in memory.
 class RecordReader {
  public:
-  // Refuses, by name, a file in any other format.
-  explicit RecordReader(const fs::path& path);
+  virtual ~RecordReader() = default;
 
-  // Returns false at the end of the file.
-  bool next(RawRecord& record);
+  // Fills an empty `record`. Returns false at the end of the file.
+  virtual bool next(RawRecord& record) = 0;
 
-  int64_t bytes_read() const { return file_offset_ - std::ssize(buffer_) + static_cast<int64_t>(at_); }
+  // The record as a JSON object. Thread-safe, beside `next` too. Its InputError leaves naming the place to the caller.
+  virtual Json parse(const RawRecord& record) const = 0;
 
-  // For messages: "train.jsonl, line 7".
-  std::string place_of(const RawRecord& record) const;
+  // Roughly how much of the file on disk lies behind.
+  virtual int64_t bytes_read() const = 0;
 
- private:
-  bool has_more();
-  bool skip_whitespace();
-  void take_until(size_t end, RawRecord& record);
-  bool next_line(RawRecord& record);
-  bool next_element(RawRecord& record);
-  void take_element(RawRecord& record);
-
-  File file_;
-  int64_t file_size_;
-  int64_t file_offset_ = 0;
-  std::string buffer_;
-  size_t at_ = 0;
-  int64_t line_ = 1;
-  int64_t element_count_ = 0;
-  bool is_array_ = false;
-  bool array_closed_ = false;
+  // In place of reading them.
+  virtual int64_t count_records();
 };
 
-// The record as a JSON object. Thread-safe. Its InputError leaves naming the place to the caller.
+// The type to read a file as, which is `expected` unless its first bytes say otherwise. Refuses, by name, a file in a
+// format that isn't supported.
+FileType checked_type(const fs::path& path, FileType expected);
+
+std::unique_ptr<RecordReader> open_records(const DataFile& file);
+
+// The readers that open_records chooses from.
+std::unique_ptr<RecordReader> open_json(const DataFile& file);
+std::unique_ptr<RecordReader> open_csv(const DataFile& file);
+std::unique_ptr<RecordReader> open_parquet(const DataFile& file);
+
+// What they share. All are thread-safe.
 Json parse_record(const RawRecord& record);
+void parse_list_columns(Json& row, const std::vector<std::string>& columns);
+void require_utf8(std::string_view text);
 
 }  // namespace ballast

@@ -17,8 +17,8 @@ bool is_safe_name(std::string_view name) {
                               [&](std::string_view part) { return enclosed.find(part) != std::string::npos; });
 }
 
-RepositoryCache::RepositoryCache(const fs::path& root, const std::string& repository) {
-  std::string name = "models--" + repository;
+RepositoryCache::RepositoryCache(const fs::path& root, const std::string& repository, Kind kind) {
+  std::string name = (kind == Kind::model ? "models--" : "datasets--") + repository;
   if (const size_t slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
   folder_ = root / name;
   locks_ = root / ".locks" / name;

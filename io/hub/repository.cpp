@@ -49,11 +49,12 @@ std::optional<std::string> content_hash(const Response& response) {
 
 bool Listing::has(std::string_view file) const { return std::ranges::find(files, file) != files.end(); }
 
-Repository::Repository(const Settings& settings, std::string name, std::string revision)
+Repository::Repository(const Settings& settings, std::string name, std::string revision, Kind kind)
     : settings_(settings),
       name_(std::move(name)),
       revision_(std::move(revision)),
-      cache_(settings.cache, name_),
+      kind_(kind),
+      cache_(settings.cache, name_, kind),
       connection_(settings) {}
 
 Request Repository::metadata_request(std::string path, double default_seconds) const {
@@ -73,7 +74,7 @@ void Repository::fail(const Response& response, const std::string& file) const {
   const char* token_advice =
       connection_.has_token() ? "check that your token is valid and may read it" : "set HF_TOKEN to your token";
   if (code == "GatedRepo") {
-    throw InputError("{} is gated. Accept its terms at {}/{}, and {}.", name_, hub, name_, token_advice);
+    throw InputError("{} is gated. Accept its terms at {}{}, and {}.", name_, hub, page(), token_advice);
   }
   if (code == "RevisionNotFound") {
     throw InputError("{} has no revision {:?} on {}. Give one of its branches, tags or commits.", name_, revision_,
@@ -83,13 +84,14 @@ void Repository::fail(const Response& response, const std::string& file) const {
     throw InputError("{} is neither a folder nor a repository on {} ({}). Check the spelling; if it is private, {}.",
                      name_, hub, response.problem(), token_advice);
   }
-  throw InputError("{} lists {} in {}, but doesn't serve it ({}). If the model is gated or private, {}.", hub, file,
-                   name_, response.problem(), token_advice);
+  throw InputError("{} lists {} in {}, but doesn't serve it ({}). If it is gated or private, {}.", hub, file, name_,
+                   response.problem(), token_advice);
 }
 
 Listing Repository::list(bool in_a_hurry) {
-  Request request = metadata_request(fmt::format("/api/models/{}/revision/{}", name_, escaped(revision_)),
-                                     in_a_hurry ? hurried_seconds : patient_seconds);
+  Request request = metadata_request(
+      fmt::format("/api/{}/{}/revision/{}", kind_ == Kind::model ? "models" : "datasets", name_, escaped(revision_)),
+      in_a_hurry ? hurried_seconds : patient_seconds);
   if (in_a_hurry) request.connect_seconds = std::min(request.connect_seconds, hurried_seconds);
   const auto not_a_listing = [&] {
     return Failure("{} didn't answer with a list of the files of {}. Check HF_ENDPOINT and the proxy.",
@@ -111,7 +113,7 @@ Listing Repository::list(bool in_a_hurry) {
 
 fs::path Repository::fetch(const Listing& listing, const std::string& file) {
   if (!is_safe_name(file)) {
-    throw InputError("{} has the file name {:?}, which would leave the cache. Use another model.", name_, file);
+    throw InputError("{} has the file name {:?}, which would leave the cache. Use another one.", name_, file);
   }
   fs::path path = cache_.snapshot(listing.commit) / file;
   if (std::error_code ignored; fs::exists(path, ignored)) return path;
@@ -120,7 +122,7 @@ fs::path Repository::fetch(const Listing& listing, const std::string& file) {
   Request request;
   Response response;
   for (const std::string& revision : {listing.commit, revision_}) {
-    request = metadata_request(fmt::format("/{}/resolve/{}/{}", name_, escaped(revision), escaped(file, "/")),
+    request = metadata_request(fmt::format("{}/resolve/{}/{}", page(), escaped(revision), escaped(file, "/")),
                                patient_seconds);
     response = with_retries([&] { return connection_.send(request); });
     if (response.ok() || response.worth_retrying()) break;

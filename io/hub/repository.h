@@ -18,7 +18,7 @@ struct Listing {
 // One revision of a repository on the hub. What the hub refuses throws InputError; failing to reach it, Failure.
 class Repository {
  public:
-  Repository(const Settings& settings, std::string name, std::string revision);
+  Repository(const Settings& settings, std::string name, std::string revision, Kind kind = Kind::model);
 
   const std::string& name() const { return name_; }
 
@@ -29,12 +29,14 @@ class Repository {
   fs::path fetch(const Listing& listing, const std::string& file);
 
  private:
+  std::string page() const { return (kind_ == Kind::model ? "/" : "/datasets/") + name_; }
   Request metadata_request(std::string path, double default_seconds) const;
   [[noreturn]] void fail(const Response& response, const std::string& file) const;
 
   Settings settings_;
   std::string name_;
   std::string revision_;
+  Kind kind_;
   RepositoryCache cache_;
   Connection connection_;
 };

@@ -123,27 +123,26 @@ TEST_F(Data, NamesThePlaceAndCauseOfBadInput) {
       {R"({"input_ids": [1, 2], "labels": [2]})", "2 input_ids and 1 labels"},
       {"\n\n", "has no records"},
       {"[ ]", "has no records"},
-      {"PAR1", "is a Parquet file"},
-      {"\x1F\x8B", "is a gzip file"},
+      {"PAR1\x15", "Parquet"},
+      {"\x1F\x8B", "the gzip file is cut short"},
       {"\xFF\xFE{", "UTF-16"},
       {std::string(max_record_bytes + 1, '{'), "line 1: the record is larger than the limit of 64 MiB"},
   };
   for (const auto& bad : cases) {
     EXPECT_THAT(test::refusal([&] { prepare(bad.first); }), AllOf(HasSubstr("data.jsonl"), HasSubstr(bad.second)));
   }
-  EXPECT_THAT(test::refusal([&] { prepare("a,b\n", "data.CSV"); }), HasSubstr("is a CSV file"));
   EXPECT_THAT(cached(), testing::IsEmpty());
 }
 
 TEST_F(Data, ThreadsChangeNeitherTheOrderNorWhichErrorIsShown) {
-  const fs::path good = folder.write("good.jsonl", records(3000));
-  const fs::path bad = folder.write("bad.jsonl", records(1000) + "x\n" + records(300) + "y\n");
+  const Source good{.parts = {{.files = {{folder.write("good.jsonl", records(3000))}}}}};
+  const Source bad{.parts = {{.files = {{folder.write("bad.jsonl", records(1000) + "x\n" + records(300) + "y\n")}}}}};
   for (const int threads : {1, 7}) {
     Numbers names;
     const auto collect = [&](const EncodedSample& sample) { names.push_back(sample.ids[0]); };
-    encode_file(good, pretokenized_encoder(vocab_size), threads, collect);
+    encode_source(good, pretokenized_encoder(vocab_size), threads, collect);
     EXPECT_EQ(names, up_to(3000));
-    EXPECT_THAT(test::refusal([&] { encode_file(bad, pretokenized_encoder(vocab_size), threads, collect); }),
+    EXPECT_THAT(test::refusal([&] { encode_source(bad, pretokenized_encoder(vocab_size), threads, collect); }),
                 HasSubstr("line 1001:"));
   }
 }

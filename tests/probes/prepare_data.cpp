@@ -5,13 +5,17 @@
 #include <nlohmann/json.hpp>
 
 #include "io/data/export.h"
+#include "io/data/pipeline.h"
 #include "io/error.h"
 #include "io/json.h"
 
 namespace ballast {
 namespace {
 
+// A case gives either a config file, or one file of conversations and its settings.
 Config config_of(const Json& request) {
+  if (request.contains("config"))
+    return load_config({.file = request["config"].get<std::string>()}, ConfigUse::prepare);
   DatasetConfig dataset{.path = request["data"].get<std::string>(), .type = DatasetConfig::Type::chat_template};
   dataset.field_messages = request.value("field_messages", dataset.field_messages);
   dataset.field_tools = request.value("field_tools", dataset.field_tools);
@@ -29,16 +33,32 @@ Config config_of(const Json& request) {
                    .prepared_path = request["cache"].get<std::string>()}};
 }
 
+// The records of a data set, before any format reads them.
+Json records_of(const DatasetConfig& dataset, hub::Lookup lookup) {
+  Json records = Json::array();
+  const auto keep = [&](Json record) {
+    records.push_back(std::move(record));
+    return EncodedSample();
+  };
+  encode_source(find_source(dataset, "train", lookup), keep, 1, [](const EncodedSample&) {});
+  return records;
+}
+
 Json outcome_of(const Json& request) {
-  const Config config = config_of(request);
-  const fs::path model = request["model"].get<std::string>();
   try {
-    const PreparedData data = prepare_data(config, model, request.value("vocab_size", 1 << 20));
+    const Config config = config_of(request);
+    const fs::path model = request.value("model", "");
+    const hub::Lookup lookup = request.value("cached", false) ? hub::Lookup::cached : hub::Lookup::latest;
+    if (request.value("records", false)) return {{"records", records_of(config.data.datasets.front(), lookup)}};
+    const PreparedData data = prepare_data(config, model, request.value("vocab_size", 1 << 20), lookup);
+    if (request.contains("export_validation")) {
+      export_samples(data.validation, request["export_validation"].get<std::string>());
+    }
     if (request.contains("export")) export_samples(data.train, request["export"].get<std::string>());
     return {{"report", data.report},
             {"rows", data.train.row_count()},
             {"shown", show_samples(data, config, model, request.value("show", 0), false)}};
-  } catch (const InputError& error) {
+  } catch (const Error& error) {
     return {{"error", error.what()}};
   }
 }

@@ -63,7 +63,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class FakeHub:
-    def __init__(self, files, certificate=None):
+    def __init__(self, files, certificate=None, kind="model"):
+        self.kind = kind  # or "dataset"
+        self.name = f"owner/{kind}"
         self.files = dict(files)
         self.commit = "a" * 40
         self.branch = "main"
@@ -91,7 +93,9 @@ class FakeHub:
     def answer(self, request):
         if request.to_storage:
             return self.contents(request, unquote(request.path[1:]), {"ETag": f'"{"f" * 64}"'})
-        listing, resolve = f"/api/models/{NAME}/revision/", f"/{NAME}/resolve/"
+        listing, resolve = f"/api/{self.kind}s/{self.name}/revision/", f"/{self.name}/resolve/"
+        if self.kind == "dataset":
+            resolve = "/datasets" + resolve
         if not request.path.startswith((listing, resolve)):
             return Reply(401, {"X-Error-Code": "RepoNotFound"})
         revision, _, name = map(unquote, request.path.removeprefix(listing).removeprefix(resolve).partition("/"))
@@ -99,13 +103,13 @@ class FakeHub:
             return Reply(404, {"X-Error-Code": "RevisionNotFound"})
         if request.path.startswith(listing):
             siblings = [{"rfilename": name} for name in self.files]
-            return Reply(200, {}, json.dumps({"id": NAME, "sha": self.commit, "siblings": siblings}).encode())
+            return Reply(200, {}, json.dumps({"id": self.name, "sha": self.commit, "siblings": siblings}).encode())
         if self.token and request.headers.get("Authorization") != f"Bearer {self.token}":
             return Reply(401, {"X-Error-Code": "GatedRepo"})
         if name not in self.files:
             return Reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.commit})
         data = self.files[name]
-        if name.endswith(".safetensors"):
+        if name.endswith((".safetensors", ".parquet")):
             linked = {"X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": len(data)}
             return Reply(302, linked | {"X-Repo-Commit": self.commit, "Location": f"{self.storage_url}/{quote(name)}"})
         git_hash = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()

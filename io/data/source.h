@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "io/config/config.h"
+#include "io/data/records.h"
+#include "io/data/slice.h"
+#include "io/hash.h"
+#include "io/hub/dataset.h"
+
+namespace ballast {
+
+// The records that one item of `datasets` stands for.
+struct Source {
+  struct Part {
+    std::vector<DataFile> files;
+    Slice slice;  // of their records together
+  };
+
+  std::string name;  // for messages
+  std::vector<Part> parts;
+  std::string remarks;  // lines for the report, on files that were left out or mixed
+
+  // Adds all that decides the records, but not where the files are.
+  void add_to(Fingerprint& key) const;
+};
+
+// Finds the files, on disk or on the hub. `usual_split` is for a data set that names none.
+Source find_source(const DatasetConfig& dataset, const std::string& usual_split, hub::Lookup lookup);
+
+}  // namespace ballast
