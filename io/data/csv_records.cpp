@@ -107,7 +107,12 @@ class CsvReader : public RecordReader {
     }
     Json row = Json::object();
     for (size_t at = 0; at < cells.size(); ++at) {
-      if (!columns_[at].empty()) row[columns_[at]] = std::move(cells[at]);
+      if (!columns_[at].empty()) {
+        row[columns_[at]] = std::move(cells[at]);
+      } else if (at > 0 && !cells[at].empty()) {
+        throw InputError("cell {} is in a column with no name. Start the file with a header that names them all.",
+                         at + 1);
+      }
     }
     parse_list_columns(row, list_columns_);
     return row;
@@ -163,7 +168,7 @@ class CsvReader : public RecordReader {
   TextStream text_;
   std::vector<std::string> list_columns_;
   Dialect dialect_;
-  std::vector<std::string> columns_;  // one with no name, such as pandas' index, is left out
+  std::vector<std::string> columns_;  // a first one with no name is pandas' index, and is left out
 };
 
 }  // namespace

@@ -29,8 +29,9 @@ DataFile data_file(const fs::path& path, const DatasetConfig& dataset) {
   // Any other cell is text, however much it looks like JSON.
   if (dataset.type == Type::pretokenized) file.list_columns = {"input_ids", "labels"};
   if (dataset.type == Type::chat_template || dataset.type == Type::sharegpt) {
-    file.list_columns = {dataset.field_messages, dataset.field_tools, "conversations"};
+    file.list_columns = {dataset.field_messages, dataset.field_tools};
   }
+  if (dataset.type == Type::sharegpt) file.list_columns.emplace_back("conversations");
   return file;
 }
 
@@ -89,17 +90,18 @@ class Chooser {
       if (splits->empty()) splits = {{"train", data}, {is_on_hub ? "train" : usual_split_, data}};
     }
     Choice choice;
-    std::set<std::string> placed;
-    for (const Slice& slice : slices_) {
-      choice.files.push_back(files_of(*splits, slice.split));
-      placed.insert(choice.files.back().begin(), choice.files.back().end());
-    }
-    if (has_card) return choice;
+    // What a card doesn't list isn't data.
+    std::set<std::string> unused;
+    if (!has_card) unused.insert(data.begin(), data.end());
     for (const auto& [split, names] : *splits) {
-      if (names != data && std::ranges::count(slices_, split, &Slice::split) == 0)
-        placed.insert(names.begin(), names.end());
+      for (const std::string& name : names) unused.erase(name);
     }
-    std::ranges::set_difference(data, placed, std::back_inserter(choice.left_out));
+    for (const Slice& slice : slices_) {
+      const Names& files = choice.files.emplace_back(files_of(*splits, slice.split));
+      unused.insert(splits->at(slice.split).begin(), splits->at(slice.split).end());
+      for (const std::string& name : files) unused.erase(name);
+    }
+    choice.left_out.assign(unused.begin(), unused.end());
     return choice;
   }
 

@@ -113,7 +113,7 @@ Splits splits_of(const YAML::Node& config, const Names& names) {
   Splits splits;
   const auto add = [&](const std::string& split, const YAML::Node& paths) {
     for (const std::string& path : paths.IsSequence() ? paths.as<Names>() : Names{paths.as<std::string>()}) {
-      splits[split].push_back(folder / path);
+      splits[split].push_back((folder / path).lexically_normal());
     }
   };
   if (listed.IsSequence() && listed.size() > 0 && listed[0].IsMap()) {
@@ -125,7 +125,7 @@ Splits splits_of(const YAML::Node& config, const Names& names) {
     // A file that the card names in full stays in, so that its absence is an error.
     Names known = names;
     std::ranges::copy_if(split.second, std::back_inserter(known), [&](const std::string& pattern) {
-      return pattern.find_first_of("*?[") == std::string::npos && matching(names, {pattern}).empty();
+      return pattern.find_first_of("*?[") == std::string::npos && !std::ranges::binary_search(names, pattern);
     });
     split.second = matching(known, split.second);
   }

@@ -19,6 +19,7 @@ std::optional<FileType> type_by_name(const fs::path& name);
 Splits splits_by_name(const Names& names);
 
 // By `configs` in the front matter of `folder`'s README.md. Empty if it has none. An empty `subset` is the default.
+// `names` are sorted.
 std::optional<Splits> splits_by_card(const fs::path& folder, const Names& names, const std::string& subset);
 
 // Those of the commonest format, or of `wanted`.

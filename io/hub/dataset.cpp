@@ -45,7 +45,7 @@ DatasetFiles cached_copy(const RepositoryCache& cache, const std::string& revisi
     require_all_shards(choose(files));
   }
   for (const std::string& name : choose(files)) {
-    if (!fs::exists(files.folder / name, ignored)) throw InputError("it has no {}", name);
+    if (!is_safe_name(name) || !fs::exists(files.folder / name, ignored)) throw InputError("it has no {}", name);
   }
   return files;
 }

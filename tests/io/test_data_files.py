@@ -104,6 +104,7 @@ BROKEN = [
     ("a.csv", "a;b\n1,2\n", "line 2: the row has 1 cells, and the header has 2, separated by ';'"),
     ("a.csv", 'a,b\n1,"2\n3,4\n', "line 2: the quote that opens cell 2 is never closed"),
     ("a.csv", 'a,b\n1,"2\n3,"4"\n', "line 2: text follows the closing quote of cell 2"),
+    ("a.csv", "A title,\na,b\n", "line 2: cell 2 is in a column with no name"),
     ("a.csv", "a,b,a\n1,2,3\n", "line 1: the header has the column `a` twice"),
     ("a.csv", "," * 5000 + "a", "line 1: the row has over 4096 cells"),
     ("a.csv", json_lines(TABLE), "this is JSON"),

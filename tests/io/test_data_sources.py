@@ -67,7 +67,9 @@ def test_a_folders_splits_go_by_the_names_of_its_files(data, names, splits):
 def test_files_that_are_left_out_or_mixed_are_reported(data):
     data.write(numbered("train.jsonl", "test.jsonl", "extra.jsonl", folder="set/"))
     assert "for their names or formats: extra.jsonl." in data.prepare({"datasets": [{"path": "set"}]})["report"]
-    assert "mix the splits test, train" in data.prepare({"datasets": [{"path": "set/*"}]})["report"]
+    data.write(numbered("train.csv", folder="set/"))
+    assert "extra.jsonl, train.csv." in data.prepare({"datasets": [{"path": "set"}]})["report"]
+    assert "mix the splits test, train" in data.prepare({"datasets": [{"path": "set/*.jsonl"}]})["report"]
 
 
 def test_subsets_and_splits_come_from_the_card(data):
@@ -186,6 +188,13 @@ def test_a_subset_on_a_branch_of_a_gated_repository(data, hub):
     assert "neither a folder nor a repository" in data.chosen("owner/misspelt")
     hub.files["dataset.py"], hub.commit = b"", "b" * 40
     assert "loading script" in data.chosen(NAME, revision=hub.branch)
+
+
+def test_a_card_cannot_name_a_file_outside_its_repository(data, hub):
+    data.write(numbered("private.jsonl"))
+    hub.files["README.md"] = f"---\nconfigs: [{{data_files: {data.folder}/private.jsonl}}]\n---\n".encode()
+    for _ in ("from the hub", "from the cache"):
+        assert "would leave the cache" in data.chosen(NAME, revision=hub.commit)
 
 
 def test_other_ranks_and_offline_jobs_use_the_cache_alone(data, hub):
