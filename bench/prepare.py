@@ -31,6 +31,7 @@ print(time.perf_counter() - began, tokens)
 class Prepared:
     seconds: float
     peak_bytes: int
+    samples: int
     tokens: int
     percent_full: float
 
@@ -53,9 +54,9 @@ def run_ballast(bench: Bench, data: Path, offline: bool = True) -> Prepared:
     shown = execute(sys.executable, "-S", "-c", MEASURE, "sh", "-c", script, config)
     shutil.rmtree(bench.folder / "prepared")
     report = Path(f"{config}.log").read_text()
-    [(tokens, full)] = re.findall(r"Training: \d+ samples, (\d+) tokens, \d+ rows, ([\d.]+)% full", report)
+    [(samples, tokens, full)] = re.findall(r"Training: (\d+) samples, (\d+) tokens, \d+ rows, ([\d.]+)% full", report)
     seconds, peak = shown.split()[-2:]
-    return Prepared(float(seconds), int(peak), int(tokens), float(full))
+    return Prepared(float(seconds), int(peak), int(samples), int(tokens), float(full))
 
 
 def prepare(bench: Bench) -> None:
@@ -63,7 +64,7 @@ def prepare(bench: Bench) -> None:
     source = (bench.data or DEMO_DATA).resolve()
     full = run_ballast(bench, source, offline=False).percent_full  # which also downloads the model
     line = f"rows of {ROW_TOKENS} tokens from {source.name} are {full}% full"
-    # The demo's few rows can't be that full: its last one counts for too much.
+    # The demo's data is too little to fill its rows, and its samples too short to stand for real ones in memory.
     bench.report(f"{line}; the target is 96% for GSM8K, given with --data", full >= 96 or bench.data is None)
 
     data = bench.folder / "data.jsonl"
@@ -80,5 +81,7 @@ def prepare(bench: Bench) -> None:
     growth = (large.seconds / large.tokens) / (small.seconds / small.tokens)
     line = f"500 MB: {large.seconds:.1f} s, or {growth:.2f} times as long for each token"
     bench.report(f"{line}; the target is under 1.2", growth < 1.2)
+    each = (large.peak_bytes - small.peak_bytes) / (large.samples - small.samples)
     line = f"peak memory: {mebibytes(small.peak_bytes)} for 50 MB, {mebibytes(large.peak_bytes)} for 500 MB"
-    bench.report(f"{line}; the target is under 1.5 times as much", large.peak_bytes < 1.5 * small.peak_bytes)
+    line += f", or {each:.0f} bytes for each further sample; the target is under 1.5 times as much for GSM8K"
+    bench.report(line, large.peak_bytes < 1.5 * small.peak_bytes or bench.data is None)

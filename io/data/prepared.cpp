@@ -217,6 +217,7 @@ void discard(const fs::path& folder) {
 PreparedData prepare_data(const Config& config, const fs::path& model_folder, int64_t vocab_size, hub::Lookup lookup) {
   if (config.data.datasets.empty()) throw InputError("there is no data to prepare. List a file under `datasets`.");
   std::vector<Source> sources;
+  sources.reserve(config.data.datasets.size() + config.data.test_datasets.size());
   for (const DatasetConfig& dataset : config.data.datasets) sources.push_back(find_source(dataset, "train", lookup));
   for (const DatasetConfig& dataset : config.data.test_datasets)
     sources.push_back(find_source(dataset, "test", lookup));

@@ -30,6 +30,12 @@ constexpr int64_t batch_rows = 64;
 constexpr rlim_t max_memory_bytes = rlim_t{4} << 30;  // a small file can unpack to any size
 constexpr size_t max_gunzipped_bytes = size_t{1} << 30;
 
+template <typename T>
+T value_of(arrow::Result<T> result) {
+  PARQUET_THROW_NOT_OK(result.status());
+  return std::move(result).ValueUnsafe();
+}
+
 class RowWriter {
  public:
   std::string_view line_of(const arrow::RecordBatch& batch, int64_t row) {
@@ -138,8 +144,7 @@ class RowWriter {
   }
 
   static std::string as_text(const arrow::Array& array, int64_t at) {
-    PARQUET_ASSIGN_OR_THROW(const auto scalar, array.GetScalar(at));
-    return scalar->ToString();
+    return value_of(array.GetScalar(at))->ToString();
   }
 
   void write(const arrow::Array& array, int64_t at, int depth) {
@@ -195,15 +200,15 @@ class RowWriter {
 
 // Parquet is read from its end, so a file that was gzipped as a whole is unpacked into memory.
 std::shared_ptr<arrow::io::RandomAccessFile> open_bytes(const char* path) {
-  PARQUET_ASSIGN_OR_THROW(const auto file, arrow::io::ReadableFile::Open(path));
-  PARQUET_ASSIGN_OR_THROW(const auto start, file->ReadAt(0, 2));
+  const auto file = value_of(arrow::io::ReadableFile::Open(path));
+  const auto start = value_of(file->ReadAt(0, 2));
   PARQUET_THROW_NOT_OK(file->Seek(0));
   if (start->ToString() != "\x1F\x8B") return file;
-  PARQUET_ASSIGN_OR_THROW(const auto gzip, arrow::util::Codec::Create(arrow::Compression::GZIP));
-  PARQUET_ASSIGN_OR_THROW(const auto stream, arrow::io::CompressedInputStream::Make(gzip.get(), file));
+  const auto gzip = value_of(arrow::util::Codec::Create(arrow::Compression::GZIP));
+  const auto stream = value_of(arrow::io::CompressedInputStream::Make(gzip.get(), file));
   std::string bytes;
   while (bytes.size() < max_gunzipped_bytes) {
-    PARQUET_ASSIGN_OR_THROW(const auto piece, stream->Read(int64_t{1} << 20));
+    const auto piece = value_of(stream->Read(int64_t{1} << 20));
     if (piece->size() == 0) return arrow::io::BufferReader::FromString(std::move(bytes));
     bytes += std::string_view(*piece);
   }
@@ -221,8 +226,7 @@ std::unique_ptr<parquet::arrow::FileReader> open_file(const char* path) {
   batches.set_arrow_extensions_enabled(true);
   parquet::arrow::FileReaderBuilder builder;
   PARQUET_THROW_NOT_OK(builder.Open(open_bytes(path), pages));
-  PARQUET_ASSIGN_OR_THROW(auto file, builder.properties(batches)->Build());
-  return file;
+  return value_of(builder.properties(batches)->Build());
 }
 
 void print_rows(const char* path) {
@@ -233,10 +237,10 @@ void print_rows(const char* path) {
   fmt::print("{}\n", row_count);
   std::fflush(stdout);
 
-  PARQUET_ASSIGN_OR_THROW(const auto batches, file->GetRecordBatchReader());
+  const auto batches = value_of(file->GetRecordBatchReader());
   RowWriter writer;
   for (const auto& next : *batches) {
-    PARQUET_ASSIGN_OR_THROW(const auto batch, next);
+    const auto batch = value_of(next);
     PARQUET_THROW_NOT_OK(batch->ValidateFull());
     for (int64_t row = 0; row < batch->num_rows(); ++row) fmt::print("{}", writer.line_of(*batch, row));
   }
