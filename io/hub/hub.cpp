@@ -9,7 +9,7 @@
 #include "io/error.h"
 #include "io/hub/repository.h"
 #include "io/log.h"
-#include "io/model/safetensors_header.h"
+#include "io/model/weight_formats.h"
 
 namespace ballast::hub {
 namespace {
@@ -31,6 +31,15 @@ std::set<std::string> shards_of(const fs::path& index) {
   return shards;
 }
 
+// Those that WeightFiles::of_model would open.
+std::set<std::string> weight_files_of(const fs::path& snapshot) {
+  for (const WeightFormat& format : weight_formats) {
+    if (present(snapshot / format.single_file)) return {std::string(format.single_file)};
+    if (present(snapshot / format.index_file)) return shards_of(snapshot / format.index_file);
+  }
+  return {std::string(safetensors::single_file_name)};
+}
+
 // The first file that a snapshot can't do without, and lacks. Weights are usable with no tokenizer.
 std::optional<std::string> first_missing(const fs::path& snapshot, Need need) {
   std::vector<std::string> files{"config.json"};
@@ -38,11 +47,7 @@ std::optional<std::string> first_missing(const fs::path& snapshot, Need need) {
   if (need == Need::tokenizer && !present(snapshot / "tokenizer.model") && !present(snapshot / "vocab.json")) {
     files.emplace_back("tokenizer.json");
   }
-  if (need == Need::weights && !present(snapshot / safetensors::single_file_name)) {
-    const fs::path index = snapshot / safetensors::index_file_name;
-    if (!present(index)) files.emplace_back(safetensors::single_file_name);
-    if (present(index)) std::ranges::copy(shards_of(index), std::back_inserter(files));
-  }
+  if (need == Need::weights) std::ranges::copy(weight_files_of(snapshot), std::back_inserter(files));
   for (const std::string& file : files) {
     if (!present(snapshot / file)) return file;
   }
@@ -72,24 +77,31 @@ void fetch_tokenizer(Repository& repository, const Listing& listing) {
   }
 }
 
-void fetch_weights(Repository& repository, const Listing& listing) {
-  if (listing.has(safetensors::single_file_name)) {
-    repository.fetch(listing, std::string(safetensors::single_file_name));
+std::optional<WeightFormat> format_in(const Listing& listing) {
+  for (const WeightFormat& format : weight_formats) {
+    if (listing.has(format.single_file) || listing.has(format.index_file)) return format;
+  }
+  return std::nullopt;
+}
+
+void fetch_weights(Repository& repository, const Listing& listing, const WeightFormat& format) {
+  if (listing.has(format.single_file)) {
+    repository.fetch(listing, std::string(format.single_file));
     return;
   }
-  const auto shards = shards_of(repository.fetch(listing, std::string(safetensors::index_file_name)));
+  const auto shards = shards_of(repository.fetch(listing, std::string(format.index_file)));
   for (const std::string& shard : shards) {
-    if (listing.has(shard) && shard.ends_with(".safetensors")) continue;
-    throw InputError("the index of {} lists {:?}, which is not among its safetensors files. Use another revision.",
-                     repository.name(), shard);
+    if (listing.has(shard) && shard.ends_with(format.extension)) continue;
+    throw InputError("the index of {} lists {:?}, which is not among its {} files. Use another revision.",
+                     repository.name(), shard, format.name);
   }
   for (const std::string& shard : shards) repository.fetch(listing, shard);
 }
 
 // The files that first_missing looks for come last in their part, so an interrupted part never looks complete.
 void fetch_model(Repository& repository, const Listing& listing, Need need) {
-  const bool has_weights = listing.has(safetensors::single_file_name) || listing.has(safetensors::index_file_name);
-  if (!has_weights && (need == Need::weights || !listing.has("config.json"))) {
+  const std::optional<WeightFormat> format = format_in(listing);
+  if (!format && (need == Need::weights || !listing.has("config.json"))) {
     throw InputError("{} {}", repository.name(), safetensors::explain_missing_weights(listing.files));
   }
   if (!listing.has("config.json")) {
@@ -98,7 +110,7 @@ void fetch_model(Repository& repository, const Listing& listing, Need need) {
   if (listing.has("generation_config.json")) repository.fetch(listing, "generation_config.json");
   repository.fetch(listing, "config.json");
   if (need != Need::config) fetch_tokenizer(repository, listing);
-  if (need == Need::weights) fetch_weights(repository, listing);
+  if (need == Need::weights) fetch_weights(repository, listing, *format);
 }
 
 // Fetching only the config of a newer commit must not hide the older one's weights from a job that runs offline.
@@ -162,7 +174,8 @@ fs::path find_folder(const std::string& name, const std::string& revision, Need 
       cache.set_commit(revision, listing->commit);
     return snapshot;
   } catch (const Error& error) {
-    if (missing) throw;
+    // The index of safetensors that failed to arrive hides a cached pytorch_model.bin.
+    if (missing || first_missing(cache.snapshot(*commit), need)) throw;
     const std::string_view message = error.what();
     log::warning("using the cached copy of {}, as {}. HF_HUB_OFFLINE=1 skips this check.", name,
                  message.substr(0, message.find(". ")));

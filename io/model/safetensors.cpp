@@ -7,7 +7,7 @@
 
 #include "io/error.h"
 #include "io/hash.h"
-#include "io/model/safetensors_header.h"
+#include "io/model/weight_formats.h"
 
 namespace ballast {
 namespace {
@@ -32,30 +32,25 @@ bool is_listed(const fs::path& path) {
 
 }  // namespace
 
-int64_t element_count(const Shape& shape) {
-  int64_t count = 1;
-  for (const int64_t extent : shape) count *= extent;
-  return count;
+WeightFiles WeightFiles::of_model(const fs::path& folder) {
+  for (const WeightFormat& format : weight_formats) {
+    if (is_listed(folder / format.single_file)) return of_file(folder / format.single_file, format);
+    if (is_listed(folder / format.index_file)) return of_index(folder, format);
+  }
+  refuse_folder(folder);
 }
 
-std::string format_shape(const Shape& shape) {
-  std::string text;
-  for (const int64_t extent : shape) text += (text.empty() ? "" : ", ") + std::to_string(extent);
-  return "[" + text + "]";
-}
+WeightFiles WeightFiles::of_file(const fs::path& path) { return of_file(path, weight_formats.front()); }
 
-WeightFiles WeightFiles::of_file(const fs::path& path) {
+WeightFiles WeightFiles::of_file(const fs::path& path, const WeightFormat& format) {
   WeightFiles weights;
   weights.origin_ = path;
-  weights.add_file(path);
+  weights.add_file(path, format);
   return weights;
 }
 
-WeightFiles WeightFiles::of_model(const fs::path& folder) {
-  if (const fs::path single = folder / safetensors::single_file_name; is_listed(single)) return of_file(single);
-  const fs::path index_path = folder / safetensors::index_file_name;
-  if (!is_listed(index_path)) refuse_folder(folder);
-
+WeightFiles WeightFiles::of_index(const fs::path& folder, const WeightFormat& format) {
+  const fs::path index_path = folder / format.index_file;
   const std::map<std::string, std::string> index = safetensors::read_index(index_path);
   std::set<std::string> file_names;
   for (const auto& [tensor, file] : index) file_names.insert(file);
@@ -66,7 +61,7 @@ WeightFiles WeightFiles::of_model(const fs::path& folder) {
     if (!is_listed(folder / file)) {
       throw InputError("{} lists {}, which is missing. Copy or download that file too.", text_of(index_path), file);
     }
-    weights.add_file(folder / file);
+    weights.add_file(folder / file, format);
   }
   for (const auto& [tensor, file] : index) {
     if (weights.contains(tensor)) continue;
@@ -76,12 +71,10 @@ WeightFiles WeightFiles::of_model(const fs::path& folder) {
   return weights;
 }
 
-void WeightFiles::add_file(const fs::path& path) {
+void WeightFiles::add_file(const fs::path& path, const WeightFormat& format) {
   files_.push_back(File::open(path));
-  for (safetensors::StoredTensor& tensor : safetensors::read_header(files_.back())) {
-    const auto [place, is_new] = entries_.try_emplace(
-        tensor.name,
-        Entry{std::move(tensor.shape), std::move(tensor.type), files_.size() - 1, tensor.offset, tensor.bytes});
+  for (const StoredTensor& tensor : format.read_header(files_.back())) {
+    const auto [place, is_new] = entries_.try_emplace(tensor.name, Entry{tensor, files_.size() - 1});
     if (is_new) continue;
     throw InputError("{} and {} both hold {}. Copy or download the whole model again.",
                      text_of(files_[place->second.file].path()), text_of(path), tensor.name);
@@ -126,13 +119,15 @@ void WeightFiles::read(const std::string& name, int64_t first, std::span<std::by
                                         first, name, format_shape(tensor.shape)));
   }
   const bool converts = stored != as;
-  const int64_t step = std::min(count, (converts ? max_conversion_bytes : max_read_bytes) / size_of(stored));
+  // A piece of a transposed matrix costs a read for each column, however small it is.
+  const int64_t piece_bytes = converts && !tensor.strided ? max_conversion_bytes : max_read_bytes;
+  const int64_t step = std::min(count, piece_bytes / size_of(stored));
   std::vector<std::byte> buffer(converts ? step * size_of(stored) : 0);
   for (int64_t done = 0; done < count; done += step) {
     const int64_t length = std::min(step, count - done);
     const std::span<std::byte> result = into.subspan(done * size_of(as), length * size_of(as));
     const std::span<std::byte> raw = converts ? std::span(buffer).first(length * size_of(stored)) : result;
-    files_[tensor.file].read_at(tensor.offset + (first + done) * size_of(stored), raw);
+    tensor.read(files_[tensor.file], (first + done) * size_of(stored), raw);
     if (converts) convert(raw, stored, result, as);
   }
 }
@@ -141,11 +136,12 @@ std::string WeightFiles::fingerprint() const {
   Fingerprint fingerprint;
   std::vector<std::byte> sample;
   for (const auto& [name, tensor] : entries_) {
+    if (tensor.is_alias) continue;
     fingerprint.add(name).add(format_shape(tensor.shape)).add(tensor.type);
     sample.resize(std::min(sample_bytes, tensor.bytes));
     const int64_t last = tensor.bytes - std::ssize(sample);
     for (const int64_t start : {int64_t{0}, last / 2, last}) {
-      files_[tensor.file].read_at(tensor.offset + start, sample);
+      tensor.read(files_[tensor.file], start, sample);
       fingerprint.add(sample);
     }
   }

@@ -9,20 +9,19 @@
 
 #include "io/files.h"
 #include "io/model/number_type.h"
+#include "io/model/stored_tensor.h"
 
 namespace ballast {
 
-using Shape = std::vector<int64_t>;
-
-int64_t element_count(const Shape& shape);
-std::string format_shape(const Shape& shape);  // "[576, 1536]"
+struct WeightFormat;
 
 // The tensors of a model or an adapter, in one file or several. Opening reads and checks only the headers, and no
 // file is mapped, so memory doesn't grow with what is read. Thread-safe.
 class WeightFiles {
  public:
-  static WeightFiles of_model(const fs::path& folder);  // model.safetensors, or the files that its index lists
-  static WeightFiles of_file(const fs::path& path);
+  // model.safetensors or the files that its index lists; failing those, pytorch_model.bin or the files of its index.
+  static WeightFiles of_model(const fs::path& folder);
+  static WeightFiles of_file(const fs::path& path);  // safetensors
 
   std::vector<std::string> names() const;
   bool contains(const std::string& name) const;
@@ -32,20 +31,18 @@ class WeightFiles {
   // Fills `into` with the row-major elements from `first` on, as `as`. Reads only those, at most 4 MiB at a time.
   void read(const std::string& name, int64_t first, std::span<std::byte> into, NumberType as) const;
 
-  // Changes with the names, shapes, types and sampled contents, but not with the files' place, times or division.
-  // Reads a few KiB of each tensor.
+  // Changes with the names, shapes, types and sampled contents, but not with the files' place, times, division or
+  // format: a tied tensor's second name, which safetensors can't hold, is left out. Reads a few KiB of each tensor.
   std::string fingerprint() const;
 
  private:
-  struct Entry {
-    Shape shape;
-    std::string type;  // as the header spells it
+  struct Entry : StoredTensor {
     size_t file;
-    int64_t offset;
-    int64_t bytes;
   };
 
-  void add_file(const fs::path& path);
+  static WeightFiles of_file(const fs::path& path, const WeightFormat& format);
+  static WeightFiles of_index(const fs::path& folder, const WeightFormat& format);
+  void add_file(const fs::path& path, const WeightFormat& format);
   const Entry& entry(const std::string& name) const;
 
   fs::path origin_;

@@ -17,7 +17,6 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 
 constexpr int64_t length_bytes = 8;
 constexpr int64_t max_header_bytes = 100'000'000;  // the format's own limit
-constexpr int64_t max_elements = int64_t{1} << 56;
 constexpr std::string_view fetch_again = "Copy or download it again.";
 constexpr std::string_view convert_it =
     "Load the model in transformers and call save_pretrained, which writes safetensors.";
@@ -31,23 +30,6 @@ std::optional<int64_t> bits_of(std::string_view type) {
   if (type.starts_with("F6_")) return 6;
   if (type == "F4") return 4;
   return std::nullopt;
-}
-
-// Names what often stands where a safetensors file should.
-void refuse_other_formats(const File& file) {
-  std::string start(std::min<int64_t>(file.size(), 64), '\0');
-  file.read_at(0, std::as_writable_bytes(std::span(start)));
-  const std::string& path = text_of(file.path());
-  if (start.starts_with("version https://git-lfs")) {
-    throw InputError("{} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.", path);
-  }
-  if (start.starts_with("GGUF")) throw InputError("{} is a GGUF file. {}", path, use_the_original);
-  if (start.starts_with("PK\x03\x04")) throw InputError("{} is a PyTorch archive. {}", path, convert_it);
-  // A header's length has zero bytes, and text has none.
-  const size_t first = start.find_first_not_of(" \t\r\n\xEF\xBB\xBF");
-  if (start.find('\0') == std::string::npos && first != std::string::npos && start[first] == '<') {
-    throw InputError("{} is an HTML page, not the weights. Download the file itself, from its resolve/ address.", path);
-  }
 }
 
 std::string read_header_text(const File& file) {
@@ -84,15 +66,6 @@ std::optional<std::vector<int64_t>> natural_numbers(simdjson::dom::element tenso
   return numbers;
 }
 
-bool overflows(const Shape& shape) {
-  int64_t count = 1;
-  for (const int64_t extent : shape) {
-    if (extent > max_elements / count) return true;
-    count *= std::max<int64_t>(extent, 1);
-  }
-  return false;
-}
-
 StoredTensor parse_tensor(const File& file, int64_t data_start, std::string_view name, simdjson::dom::element fields) {
   const auto damaged = [&](std::string_view reason) {
     return InputError("{}: the tensor {:?} {}. The file is damaged. {}", text_of(file.path()), name, reason,
@@ -105,10 +78,11 @@ StoredTensor parse_tensor(const File& file, int64_t data_start, std::string_view
 
   std::optional<Shape> shape = natural_numbers(fields, "shape");
   if (!shape) throw damaged("has no valid shape");
-  if (overflows(*shape)) throw damaged(fmt::format("has the impossibly large shape {}", format_shape(*shape)));
+  if (is_impossibly_large(*shape))
+    throw damaged(fmt::format("has the impossibly large shape {}", format_shape(*shape)));
 
   const auto offsets = natural_numbers(fields, "data_offsets");
-  if (!offsets || offsets->size() != 2 || offsets->front() > offsets->back() || offsets->back() > max_elements) {
+  if (!offsets || offsets->size() != 2 || offsets->front() > offsets->back() || offsets->back() > max_stored_elements) {
     throw damaged("has no valid data_offsets");
   }
   const int64_t bytes = offsets->back() - offsets->front();
@@ -145,6 +119,22 @@ bool stays_in_folder(const fs::path& name) {
 }
 
 }  // namespace
+
+void refuse_other_formats(const File& file) {
+  std::string start(std::min<int64_t>(file.size(), 64), '\0');
+  file.read_at(0, std::as_writable_bytes(std::span(start)));
+  const std::string& path = text_of(file.path());
+  if (start.starts_with("version https://git-lfs")) {
+    throw InputError("{} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.", path);
+  }
+  if (start.starts_with("GGUF")) throw InputError("{} is a GGUF file. {}", path, use_the_original);
+  if (start.starts_with("PK\x03\x04")) throw InputError("{} is a PyTorch archive. {}", path, convert_it);
+  // A header's length has zero bytes, and text has none.
+  const size_t first = start.find_first_not_of(" \t\r\n\xEF\xBB\xBF");
+  if (start.find('\0') == std::string::npos && first != std::string::npos && start[first] == '<') {
+    throw InputError("{} is an HTML page, not the weights. Download the file itself, from its resolve/ address.", path);
+  }
+}
 
 std::vector<StoredTensor> read_header(const File& file) {
   const std::string text = read_header_text(file);
@@ -199,14 +189,19 @@ std::string explain_missing_weights(const std::vector<std::string>& file_names) 
   if (has("model-", ".safetensors")) {
     return fmt::format("has numbered weight files without their index. Copy {} too.", index_file_name);
   }
+  if (has("pytorch_model-", ".bin")) {
+    return "has numbered weight files without their index. Copy pytorch_model.bin.index.json too.";
+  }
   if (has("adapter_model.", "")) {
     return "holds an adapter, not a whole model. Give its base model as base_model, and this as lora_model_dir.";
   }
-  if (has("pytorch_model", ".bin") || has("", ".pth")) {
-    return fmt::format("has only pickled PyTorch weights, such as pytorch_model.bin. {}", convert_it);
+  if (has("pytorch_model", ".bin") || has("", ".pth") || has("", ".pt")) {
+    return fmt::format("has PyTorch files, but no pytorch_model.bin. {}", convert_it);
   }
   if (has("", ".gguf")) return fmt::format("has only GGUF weights. {}", use_the_original);
-  return fmt::format("has neither {} nor {}. Give a model that transformers saved.", single_file_name, index_file_name);
+  return fmt::format(
+      "has neither {} nor pytorch_model.bin, nor an index of either. Give a model that transformers saved.",
+      single_file_name);
 }
 
 }  // namespace ballast::safetensors

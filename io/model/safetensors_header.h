@@ -20,13 +20,8 @@ constexpr std::string_view spelling_of(NumberType type) {
   return type == NumberType::bf16 ? "BF16" : "F16";
 }
 
-struct StoredTensor {
-  std::string name;
-  Shape shape;
-  std::string type;
-  int64_t offset;  // from the start of the file
-  int64_t bytes;
-};
+// Throws InputError for what often stands where a weight file should, such as a Git LFS pointer.
+void refuse_other_formats(const File& file);
 
 // The file's tensors, which are checked to cover the rest of it exactly.
 std::vector<StoredTensor> read_header(const File& file);
@@ -34,7 +29,7 @@ std::vector<StoredTensor> read_header(const File& file);
 // For each tensor, the name of its file, which is checked to lie in the index's folder.
 std::map<std::string, std::string> read_index(const fs::path& path);
 
-// Why a model with these files, and no safetensors weights, can't be read, and what to do about it.
+// Why a model with these files, and no weights in a known format, can't be read, and what to do about it.
 std::string explain_missing_weights(const std::vector<std::string>& file_names);
 
 }  // namespace ballast::safetensors

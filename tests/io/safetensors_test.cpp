@@ -137,7 +137,11 @@ TEST(Safetensors, NamesWhatIsWrongWithAFolder) {
   const std::string index = "model.safetensors.index.json";
   const std::vector<std::array<std::string, 3>> cases{
       {"config.json", "", "has neither model.safetensors nor"},
-      {"pytorch_model.bin", "", "save_pretrained"},
+      {"consolidated.00.pth", "", "save_pretrained"},
+      {"pytorch_model.bin", "", "not a file that torch.save wrote"},
+      {"pytorch_model.bin", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"},
+      {"pytorch_model-00001-of-00002.bin", "", "Copy pytorch_model.bin.index.json too"},
+      {"pytorch_model.bin.index.json", R"({"weight_map":{"a":"three"}})", "three, which is missing"},
       {"q4.gguf", "", "only GGUF"},
       {"adapter_model.safetensors", "", "lora_model_dir"},
       {"model-00001-of-00002.safetensors", "", "without their index"},

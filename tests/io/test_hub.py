@@ -31,6 +31,9 @@ WEIGHTS = {
     SECOND: random.Random(2).randbytes(1000),
 }
 MODEL = CONFIG | TOKENIZER | WEIGHTS
+BIN_INDEX, BIN_SHARD = "pytorch_model.bin.index.json", "pytorch_model-00001-of-00001.bin"
+SINGLE_BIN = {"pytorch_model.bin": b"pickled"}
+SHARDED_BIN = {BIN_INDEX: json.dumps({"weight_map": {"a": BIN_SHARD}}).encode(), BIN_SHARD: b"pickled"}
 UNNEEDED = ["pytorch_model.bin", "onnx/model.onnx", "original/model.safetensors", "other.safetensors", "vocab.json"]
 TOKEN = "hf_madeUpForTests"
 
@@ -111,6 +114,23 @@ def test_each_part_brings_only_its_own_files(client):
     assert contents(client.fetch("tokenizer")) == CONFIG | TOKENIZER
     assert contents(client.fetch("weights")) == MODEL
     assert client.partial_sizes() == []
+
+
+@pytest.mark.parametrize("weights", [SINGLE_BIN, SHARDED_BIN])
+def test_pytorch_files_are_fetched_where_there_are_no_safetensors(hub, client, weights):
+    hub.files = CONFIG | weights | {"training_args.bin": b"unneeded", "flax_model.msgpack": b"unneeded"}
+    assert contents(client.fetch("config")) == CONFIG
+    assert contents(client.fetch()) == contents(client.fetch(HF_HUB_OFFLINE="1")) == CONFIG | weights
+    (client.fetch() / list(weights)[-1]).resolve().unlink()
+    assert "has no " in client.fetch(status=2, HF_HUB_OFFLINE="1")
+
+
+def test_half_fetched_safetensors_are_not_passed_off_as_a_cached_copy(hub, client):
+    hub.files = CONFIG | SINGLE_BIN
+    client.fetch()
+    hub.files |= WEIGHTS
+    hub.alter = lambda request, _: is_download(request) and Reply(200, {}, bytes(300_000))
+    assert "SHA-256" in client.fetch(status=1)
 
 
 def test_adapter(hub, client):
@@ -226,7 +246,8 @@ def test_bad_input(client, arguments, message):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (CONFIG | {"pytorch_model.bin": b""}, "save_pretrained"),
+        (CONFIG | {"consolidated.00.pth": b""}, "save_pretrained"),
+        (CONFIG | {BIN_INDEX: SHARDED_BIN[BIN_INDEX]}, "not among its PyTorch files"),
         ({"model.gguf": b""}, "only GGUF"),
         (WEIGHTS, "no config.json"),
         (CONFIG | {INDEX: WEIGHTS[INDEX]}, "not among its safetensors files"),

@@ -1,4 +1,5 @@
-// copy_weights FROM TO TYPE MAX_FILE_BYTES: rewrites a model's weights as fp32, bf16 or fp16.
+// copy_weights FROM TO TYPE MAX_FILE_BYTES: rewrites a model's weights as fp32, bf16 or fp16. Prints their fingerprint,
+// and then a line for each tensor of another type, which is left out.
 
 #include <cstdio>
 
@@ -13,8 +14,15 @@ int main(int argc, char** argv) try {
     if (words.at(2) == name_of(half)) type = half;
   }
   const WeightFiles weights = WeightFiles::of_model(words.at(0));
+  fmt::println("{}", weights.fingerprint());
   std::vector<TensorSource> tensors;
   for (const std::string& name : weights.names()) {
+    try {
+      weights.type(name);
+    } catch (const InputError& error) {
+      fmt::println("{} {}", format_shape(weights.shape(name)), error.what());
+      continue;
+    }
     // Reading as `type` first exercises the reader's conversion between every pair of types.
     const auto read = [&weights, name, type](int64_t first, std::span<float> into) {
       std::vector<std::byte> converted(into.size() * size_of(type));
