@@ -40,6 +40,7 @@ set_tests_properties(kernels PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 ballast_tests(trainer trainer)
 ballast_tests(slurm slurm)
 ballast_tests(launcher launcher)
+add_subdirectory(fuzz)
 
 add_library(nvml_stand_in SHARED stand_ins/nvml.cpp)
 ballast_defaults(nvml_stand_in)
