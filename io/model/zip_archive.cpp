@@ -26,8 +26,8 @@ int64_t find_end_record(const File& file) {
   const int64_t start = std::max<int64_t>(size - end_record_bytes - 0xFFFF, 0);
   FileCursor cursor(file, start, size - start, "its end");
   const std::string_view tail = cursor.take(size - start);
-  const size_t found = size < end_record_bytes ? tail.npos : tail.rfind("PK\5\6", tail.size() - end_record_bytes);
-  if (found == std::string_view::npos) refuse_damaged(file, "its zip directory is missing");
+  const size_t found = tail.rfind("PK\5\6", tail.size() - end_record_bytes);
+  if (size < end_record_bytes || found == std::string_view::npos) refuse_damaged(file, "its zip directory is missing");
   return start + static_cast<int64_t>(found);
 }
 
@@ -67,7 +67,7 @@ std::pair<std::string, ZipArchive::Entry> read_entry(FileCursor& directory) {
   const uint64_t comment_bytes = directory.number(2);
   directory.skip(8);
   uint64_t header_offset = directory.number(4);
-  std::string name(directory.take(name_bytes));
+  const std::string name(directory.take(name_bytes));
 
   FileCursor extras(directory.file(), directory.position(), extra_bytes, "an entry of its zip directory");
   while (extras.left() >= 4) {
@@ -82,7 +82,7 @@ std::pair<std::string, ZipArchive::Entry> read_entry(FileCursor& directory) {
     extras.skip(length);
   }
   directory.skip(extra_bytes + comment_bytes);
-  return {std::move(name), {header_offset, bytes, !is_encrypted && !is_compressed && stored_bytes == bytes}};
+  return {name, {header_offset, bytes, !is_encrypted && !is_compressed && stored_bytes == bytes}};
 }
 
 }  // namespace

@@ -124,8 +124,9 @@ TEST(TorchFile, NamesWhatIsWrongWithAPickle) {
       {"X\xFF\xFF\xFF\xFF", "limit of 16777216 bytes"},
   };
   const TempFolder folder;
-  for (const auto& [pickle, message] : cases) {
-    EXPECT_THAT(refusal([&] { open(folder, as_zip(pickle)); }),
+  for (const auto& [contents, message] : cases) {
+    const std::string archive = as_zip(contents);
+    EXPECT_THAT(refusal([&] { open(folder, archive); }),
                 AllOf(HasSubstr(text_of(folder / "pytorch_model.bin")), HasSubstr(message)));
   }
 }
