@@ -60,7 +60,7 @@ struct DatasetConfig {
 
 using TrainOnEos = DatasetConfig::TrainOnEos;
 
-// To the model's tokenizer, in this order.
+// To the model's tokenizer. New ids go to `special`, then `added`, then `additional_special`.
 struct TokenChanges {
   std::map<std::string, std::string> special;  // by name, such as pad_token
   std::vector<std::string> additional_special;
