@@ -7,6 +7,7 @@
 #include "checkpoint/consolidate.h"
 #include "checkpoint/inspect.h"
 #include "io/data/export.h"
+#include "io/data/source.h"
 #include "io/log.h"
 #include "io/model/sources.h"
 #include "launcher/launch.h"
@@ -52,7 +53,9 @@ ExitStatus plan(const Arguments& arguments) {
 
 void refuse_to_replace_input(const Config& config, const fs::path& output) {
   std::vector<fs::path> inputs{config.file};
-  for (const DatasetConfig& dataset : config.data.datasets) inputs.push_back(dataset.path);
+  for (const Source& source : find_sources(config.data, hub::Lookup::cached))
+    for (const Source::Part& part : source.parts)
+      for (const DataFile& file : part.files) inputs.push_back(file.path);
   std::error_code absent;
   if (std::ranges::any_of(inputs, [&](const fs::path& input) { return fs::equivalent(input, output, absent); }))
     throw InputError("--export {}: the job reads that file. Name another.", text_of(output));
@@ -62,11 +65,13 @@ ExitStatus prepare(const Arguments& arguments) {
   const std::optional<int> shown = arguments.count("show");
   Config config = load_config(arguments.config_source(), ConfigUse::prepare);
   const std::optional<std::string> exported = arguments.text("export");
-  if (exported) refuse_to_replace_input(config, *exported);
   const ModelSources sources = fetch_model(config, hub::Parts::weights);
   const PreparedData data = prepare_data_for(describe_model(config, sources), config, sources);
   log::info("{}", data.report);
-  if (exported) export_samples(data.train, *exported);
+  if (exported) {
+    refuse_to_replace_input(config, *exported);
+    export_samples(data.train, *exported);
+  }
   if (shown) fmt::print("{}", show_samples(data, config, sources.model, *shown, isatty(STDOUT_FILENO) != 0));
   return ExitStatus::done;
 }

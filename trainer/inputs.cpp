@@ -63,15 +63,17 @@ Inputs open_inputs(const World& world, const LaunchRequest& request) {
                           sources, std::move(weights)});
     inputs->weights.check(inputs->job);
   });
-  const auto open_data = [&] { inputs->data = prepare_data_for(inputs->job.model, config, sources); };
+  const auto open_data = [&](hub::Lookup lookup) {
+    inputs->data = prepare_data_for(inputs->job.model, config, sources, lookup);
+  };
   world.on_first([&] {
     inputs->base_fingerprint = inputs->weights.base().fingerprint();
-    open_data();
+    open_data(hub::Lookup::latest);
     inputs->attachments = {.model_folder = sources.model,
                            .model_files = changed_model_files(inputs->job.model, config, sources)};
   });
   world.agree([&] {
-    if (!world.is_first()) open_data();
+    if (!world.is_first()) open_data(hub::Lookup::cached);
   });
   require_same_on_all(world, config, "other data", inputs->data.fingerprint);
   return std::move(*inputs);

@@ -130,10 +130,12 @@ class Builder {
     Tally together;
     for (size_t at = 0; at < sources.size(); ++at) {
       Tally& own = tallies_.emplace_back();
-      encode_source(sources[at], encoders[at], threads_, [&](const EncodedSample& sample) {
+      const std::function take = [&](const EncodedSample& sample) {
         together.keeps(sample, data_.sequence_len);
         if (own.keeps(sample, data_.sequence_len)) writer_.add(sample.ids, sample.labels);
-      });
+      };
+      encode_source(sources[at], encoders[at], threads_,
+                    [&](const EncodedSample& sample) { for_each_piece(sample, data_.sequence_len, take); });
       if (own.records == 0) throw InputError("{} has no records. Add some, or remove it.", sources[at].name);
     }
     if (!sources.empty() && together.kept() == 0) {
@@ -216,11 +218,7 @@ void discard(const fs::path& folder) {
 
 PreparedData prepare_data(const Config& config, const fs::path& model_folder, int64_t vocab_size, hub::Lookup lookup) {
   if (config.data.datasets.empty()) throw InputError("there is no data to prepare. List a file under `datasets`.");
-  std::vector<Source> sources;
-  sources.reserve(config.data.datasets.size() + config.data.test_datasets.size());
-  for (const DatasetConfig& dataset : config.data.datasets) sources.push_back(find_source(dataset, "train", lookup));
-  for (const DatasetConfig& dataset : config.data.test_datasets)
-    sources.push_back(find_source(dataset, "test", lookup));
+  const std::vector<Source> sources = find_sources(config.data, lookup);
   const std::string key = cache_key(config, sources, model_folder, vocab_size);
   const fs::path folder = cache_root(config.data) / key;
 

@@ -259,4 +259,12 @@ Source find_source(const DatasetConfig& dataset, const std::string& usual_split,
   return source;
 }
 
+std::vector<Source> find_sources(const DataConfig& data, hub::Lookup lookup) {
+  std::vector<Source> sources;
+  sources.reserve(data.datasets.size() + data.test_datasets.size());
+  for (const DatasetConfig& dataset : data.datasets) sources.push_back(find_source(dataset, "train", lookup));
+  for (const DatasetConfig& dataset : data.test_datasets) sources.push_back(find_source(dataset, "test", lookup));
+  return sources;
+}
+
 }  // namespace ballast

@@ -49,8 +49,9 @@ Architecture describe_model(Config& config, const ModelSources& sources) {
   return model;
 }
 
-PreparedData prepare_data_for(const Architecture& model, const Config& config, const ModelSources& sources) {
-  PreparedData data = prepare_data(config, sources.model, model.vocab_size);
+PreparedData prepare_data_for(const Architecture& model, const Config& config, const ModelSources& sources,
+                              hub::Lookup lookup) {
+  PreparedData data = prepare_data(config, sources.model, model.vocab_size, lookup);
   if (!config.lora || model.new_tokens.empty()) return data;
   const std::set<std::string> saved = saved_modules(model, config);
   if (saved.contains(model.embedding_module) && saved.contains(model.head_module)) return data;

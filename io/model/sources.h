@@ -21,7 +21,8 @@ ModelSources fetch_model(const Config& config, hub::Parts parts);
 Architecture describe_model(Config& config, const ModelSources& sources);
 
 // prepare_data, which is refused if it has new tokens that the config would leave untrained.
-PreparedData prepare_data_for(const Architecture& model, const Config& config, const ModelSources& sources);
+PreparedData prepare_data_for(const Architecture& model, const Config& config, const ModelSources& sources,
+                              hub::Lookup lookup = hub::Lookup::latest);
 
 // By name, the files that a result needs in place of the model's own.
 std::map<std::string, std::string> changed_model_files(const Architecture& model, const Config& config,

@@ -114,8 +114,10 @@ def test_an_error_that_only_the_last_rank_meets_ends_all_ranks(job, model):
 
 
 def test_an_export_never_replaces_an_input(job):
-    config, data = job.config(), job.folder / "data.jsonl"
-    for path in (config, data):
+    data, held_out = job.folder / "data.jsonl", job.folder / "held-out.jsonl"
+    held_out.write_bytes(data.read_bytes())
+    config = job.config(datasets=[{"path": str(job.folder / "dat*.jsonl")}], test_datasets=[{"path": str(held_out)}])
+    for path in (config, data, held_out):
         before = path.read_bytes()
         assert str(path) in ballast("prepare", config, "--export", path, status=2).stderr
         assert path.read_bytes() == before

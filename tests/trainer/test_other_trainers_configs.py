@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 import yaml
+from safetensors.torch import load_file
 
 import oracle
 import places
@@ -181,3 +182,34 @@ def test_pitfall_10_lora_must_train_the_rows_of_added_tokens_that_the_data_has(t
         samples = [{"input_ids": [5, 9, 200, 31]}]
         assert merged.config.vocab_size == (259 if "tokens" in changes else 261)
         assert oracle.relative_error(oracle.logits(merged, samples), oracle.logits(adapted, samples)) < 1e-3
+
+
+def test_a_long_text_is_trained_whole_in_several_rows(tmp_path):
+    texts = write_lines(tmp_path / "texts.jsonl", [{"text": "x" * 99}])
+    job = Job(tmp_path, model_with_tokenizer(tmp_path / "model"), datasets=[{"path": str(texts), "type": "completion"}])
+    assert job.train(max_steps=1).column("tokens") == [100]
+
+
+@pytest.mark.parametrize(
+    ("model", "buffer"),
+    [
+        ({"family": "gptj"}, "transformer.h.0.attn.bias"),
+        ({"family": "gpt_neox"}, "gpt_neox.layers.0.attention.bias"),
+        ({"tie_word_embeddings": True}, "model.layers.0.self_attn.rotary_emb.inv_freq"),
+    ],
+    ids=["gptj", "gpt-neox", "tied"],
+)
+def test_a_pytorch_model_bin_trains_grows_and_merges_as_its_safetensors_do(tmp_path, model, buffer):
+    job, folder = job_with_new_tokens(tmp_path, **model)
+    old = shutil.copytree(folder, tmp_path / "old", ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = load_file(folder / "model.safetensors") | {buffer: torch.ones(1, 1, 8, 8).bool()}
+    if model.get("tie_word_embeddings"):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    torch.save(tensors, old / "pytorch_model.bin")
+    results = []
+    for base in (folder, old):
+        run = job.train(2, base_model=str(base), tokens=None, **LORA)
+        ballast("consolidate", run.folder, "-o", run.folder / "merged", "--merge")
+        merged = oracle.logits(oracle.load(run.folder / "merged"), [{"input_ids": [5, 9, 200, 31]}])
+        results.append((job.train(2, base_model=str(base)).curve, run.curve, merged.tolist()))
+    assert results[0] == results[1]
