@@ -5,7 +5,7 @@ from pathlib import Path
 
 import transformers
 
-from bench import checkpoints, gpu, memory, quality, restarts, speed
+from bench import checkpoints, gpu, memory, prepare, quality, restarts, speed
 from bench.runs import Bench
 
 BENCHMARKS = {
@@ -17,6 +17,7 @@ BENCHMARKS = {
     "saves": checkpoints.saves,
     "consolidation": checkpoints.consolidation,
     "restarts": restarts.restarts,
+    "prepare": prepare.prepare,
     "demo": quality.demo,
     "precision": quality.precision,
     "qlora": quality.qlora,
@@ -27,7 +28,7 @@ def main() -> int:
     listing = "\n".join(f"  {name:<15}{benchmark.__doc__}" for name, benchmark in BENCHMARKS.items())
     parser = argparse.ArgumentParser("./run bench", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help="those to run; all but real-size if none is named")
-    parser.add_argument("--data", type=Path, help="conversations for `chat`, in place of the demo's")
+    parser.add_argument("--data", type=Path, help="conversations for `chat` and `prepare`, in place of the demo's")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(BENCHMARKS)}")

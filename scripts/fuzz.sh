@@ -7,7 +7,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 seconds=${1:-60}
 targets=("${@:2}")
-((${#targets[@]})) || targets=(pickle safetensors lists tokenizer template)
+((${#targets[@]})) || targets=(pickle safetensors lists tokenizer sentencepiece template)
 prefix=$(realpath -m "${BALLAST_PREFIX:-.ballast}")
 libraries=$prefix/env-${BALLAST_BUILD:-cpu}
 clang=$prefix/env-fuzz/bin/clang++
@@ -27,7 +27,10 @@ describe() {
     links=(-lsimdjson)
     ;;
   lists) sources=(slurm/lists.cpp) links=() ;;
-  tokenizer) sources=(io/{files,json,log}.cpp io/tokenizer/*.cpp) links=(-lpcre2-8 -lsimdjson -lspdlog -lutf8proc) ;;
+  tokenizer | sentencepiece)
+    sources=(io/{files,json,log}.cpp io/tokenizer/*.cpp)
+    links=(-lpcre2-8 -lsimdjson -lspdlog -lutf8proc)
+    ;;
   template) sources=(io/{files,json}.cpp io/jinja/*.cpp) links=(-lutf8proc) ;;
   *) refuse "there is no target $1 in tests/fuzz" ;;
   esac

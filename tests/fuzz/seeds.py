@@ -9,6 +9,7 @@ from unittest import mock
 
 import safetensors.torch
 import torch
+from sentencepiece import sentencepiece_model_pb2
 
 
 def template_seeds():
@@ -56,6 +57,19 @@ def tokenizer_seeds():
             yield f"{description}\0 ab  <s>a é e\u0301  한ﬁ😀 11 a's\r\n".encode()
 
 
+def sentencepiece_seeds():
+    model = sentencepiece_model_pb2.ModelProto()
+    kind = model.SentencePiece
+    model.trainer_spec.model_type, model.trainer_spec.byte_fallback = model.trainer_spec.BPE, True
+    pieces = [("<unk>", kind.UNKNOWN), ("<s>", kind.CONTROL), ("</s>", kind.CONTROL), ("<u>", kind.USER_DEFINED)]
+    pieces += [(piece, kind.NORMAL) for piece in ["a", "b", "ab", "▁", "▁a", "▁ab"]]
+    for bytes_too in ([], [(f"<0x{byte:02X}>", kind.BYTE) for byte in range(256)]):
+        del model.pieces[:]
+        for piece, piece_kind in pieces + bytes_too:
+            model.pieces.add(piece=piece, type=piece_kind)
+        yield model.SerializeToString()
+
+
 def safetensors_seeds():
     yield safetensors.torch.save({"a": torch.ones(2, 3), "b": torch.ones(0).half()}, {"format": "pt"})
     yield safetensors.torch.save({"mask": torch.ones(3).bool(), "one": torch.tensor(1).bfloat16()})
@@ -82,7 +96,7 @@ def lists_seeds():
 
 
 if __name__ == "__main__":
-    for seeds in [template_seeds, tokenizer_seeds, safetensors_seeds, pickle_seeds, lists_seeds]:
+    for seeds in [template_seeds, tokenizer_seeds, sentencepiece_seeds, safetensors_seeds, pickle_seeds, lists_seeds]:
         folder = Path(sys.argv[1]) / seeds.__name__.removesuffix("_seeds")
         folder.mkdir(parents=True, exist_ok=True)
         for index, seed in enumerate(seeds()):
