@@ -13,6 +13,7 @@ dependencies:
   - pyarrow=24
   - sentencepiece=0.2
   - protobuf=6
+  - tensorboard=2
   - pytest=9.1
   - pytest-xdist=3
   - clang-tools=22.1.0

@@ -5,11 +5,17 @@ from pathlib import Path
 
 import transformers
 
-from bench import checkpoints, gpu, memory, prepare, quality, restarts, speed
+from bench import beside_peers, ceilings, checkpoints, gpu, memory, prepare, quality, restarts, speed
 from bench.runs import Bench
 
 BENCHMARKS = {
-    "chat": speed.chat,
+    "full": beside_peers.full,
+    "lora": beside_peers.lora,
+    "chat": beside_peers.chat,
+    "slow-link": beside_peers.slow_link,
+    "adamw": ceilings.adamw,
+    "qlora-speed": speed.qlora_speed,
+    "scaling": speed.scaling,
     "straggler": speed.straggler,
     "gpu": gpu.beside_transformers,
     "sharding": memory.sharding,

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from bench import peers
+from bench.peer_job import PeerJob
 from bench.memory import generate_model
 from bench.runs import BUILD, ROOT, Bench, Settings, execute, mebibytes
 
@@ -28,7 +29,8 @@ print(time.perf_counter() - began, 1024 * resource.getrusage(resource.RUSAGE_CHI
 def saves(bench: Bench) -> None:
     """how long a save of the full model holds up 2 ranks, a row of 512 tokens each, beside FSDP2 and DeepSpeed"""
     every = {"save_strategy": "steps", "save_steps": 4, "save_total_limit": 1, "max_steps": 23}
-    steps = bench.train(2, bench.random_rows(8, 512) | every | {"global_batch_size": 2}).steps[4:]
+    model, rows = peers.model_in_fp32(bench), bench.random_rows(8, 512)
+    steps = bench.train(2, rows | every | {"global_batch_size": 2}).steps[4:]
     waits = [sum(step.get("save_wait_seconds", 0) for step in steps[at : at + 4]) for at in range(0, len(steps), 4)]
     after = statistics.median(step["step_seconds"] for step in steps[::4])
     usual = statistics.median(step["step_seconds"] for step in steps[2::4] + steps[3::4])
@@ -36,7 +38,8 @@ def saves(bench: Bench) -> None:
     bench.report(f"Ballast blocks for {blocked:.4f} s, at worst of {len(waits)} saves")
     bench.report(f"the next step takes {after:.2f} s, and others {usual:.2f} s: {after / usual - 1:+.0%}")
     for peer in peers.NAMES:
-        seconds = peers.measure(bench, peer)["save_seconds"]
+        job = PeerJob(peer, model, rows["datasets"][0]["path"], steps=3, saves=True)
+        seconds = statistics.median(peers.measure(bench, job).save_seconds)
         line = f"{peer} blocks for {seconds:.2f} s: a ratio of {blocked / seconds:.4f}; the target is under 0.1"
         bench.report(line, blocked < seconds / 10)
 

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,9 +35,15 @@ def execute(*words: object) -> str:
     return done.stdout
 
 
+def on_two_cores() -> list[str]:
+    """Words before a command that give it, and all that it starts, two cores and one thread each."""
+    return ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2])), "env", "OMP_NUM_THREADS=1"]
+
+
 @dataclass
 class Run:
     folder: Path
+    launched: float = 0
 
     @property
     def steps(self) -> list[dict[str, float]]:
@@ -69,14 +76,14 @@ class Bench:
         return path
 
     def train(self, ranks: int, settings: Settings, wrapper: Sequence[str] = ()) -> Run:
-        config = self.config(settings)
+        config, launched = self.config(settings), time.time()
         execute("mpirun", "--oversubscribe", "--bind-to", "none", "-n", ranks, *wrapper, "ballast", "train", config)
-        return Run(config.with_suffix(""))
+        return Run(config.with_suffix(""), launched)
 
-    def random_rows(self, count: int, length: int) -> Settings:
+    def random_rows(self, count: int, length: int, vocabulary: int = 32000) -> Settings:
         """Settings that train on every token of random rows."""
         path = self.folder / f"rows-{count}x{length}.jsonl"
-        rows = (random.Random(row).choices(range(32000), k=length) for row in range(count))
+        rows = (random.Random(row).choices(range(vocabulary), k=length) for row in range(count))
         path.write_text("".join(json.dumps({"input_ids": ids, "labels": ids}) + "\n" for ids in rows))
         return {"datasets": [{"path": str(path)}], "sequence_len": length}
 

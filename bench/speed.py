@@ -4,19 +4,60 @@ import os
 import statistics
 import subprocess
 
+import transformers
+
+from bench.beside_peers import EQUAL, figures_of
+from bench.ceilings import median_seconds
 from bench.memory import generate_model
-from bench.runs import DEMO_DATA, LORA, Bench, Settings, execute, mebibytes
+from bench.runs import LORA, MODEL, ROOT, Bench, Run, Settings, execute, on_two_cores
 
 
-def chat(bench: Bench) -> None:
-    """tokens a second and peak memory: LoRA on conversations, 2 ranks, a packed row of 512 tokens each"""
-    data = {"path": str((bench.data or DEMO_DATA).resolve()), "type": "chat_template"}
-    run = bench.train(2, LORA | {"datasets": [data], "sequence_len": 512, "sample_packing": True, "max_steps": 12})
-    execute("ballast", "consolidate", run.folder, "-o", bench.folder / "adapter")
-    rates = [step["tokens_per_second"] for step in run.steps[1:]]
-    bench.report(f"{statistics.median(rates):.0f} tokens/s, from {min(rates):.0f} to {max(rates):.0f}")
-    peak, planned = run.largest("peak_host_bytes"), run.largest("planned_host_bytes")
-    bench.report(f"{mebibytes(peak)} resident on a rank, of {mebibytes(planned)} planned", peak <= planned)
+def qlora_speed(bench: Bench) -> None:
+    """QLoRA's step beside LoRA's, in turns: 2 ranks, a row of 512 tokens each"""
+    settings = EQUAL | LORA | bench.random_rows(8, 512) | {"max_steps": 4}
+    ratios = []
+    for _ in range(3):
+        lora, qlora = (
+            figures_of(bench.train(2, settings | {"adapter": name}, on_two_cores())) for name in ("lora", "qlora")
+        )
+        ratios.append(lora.step / qlora.step)
+    line = f"{statistics.median(ratios):.0%} ({min(ratios):.0%} to {max(ratios):.0%}) of LoRA's speed"
+    bench.report(f"{line}; the target is 90%", statistics.median(ratios) >= 0.9)
+
+
+def scaling(bench: Bench) -> None:
+    """ten times the layers, the rows or a row's length; 16 ranks; and a plan for 1,024"""
+
+    def train(ranks: int, layers: int, rows: int, length: int) -> Run:
+        model = bench.folder / f"model-{layers}"
+        config = transformers.AutoConfig.from_pretrained(MODEL, num_hidden_layers=layers, vocab_size=4096)
+        if not model.exists():
+            transformers.LlamaForCausalLM(config).save_pretrained(model)
+        settings = (
+            EQUAL | bench.random_rows(rows, length, 4096) | {"base_model": str(model), "batch_shares": [1] * ranks}
+        )
+        return bench.train(ranks, settings | {"global_batch_size": rows, "max_steps": 4}, on_two_cores())
+
+    def cost(layers: int = 2, rows: int = 2, length: int = 256) -> tuple[float, float]:
+        run = train(2, layers, rows, length)
+        return figures_of(run).step, run.steps[1]["model_flops_per_second"] * run.steps[1]["step_seconds"]
+
+    for name, change in (("layers", {"layers": 20}), ("rows", {"rows": 20}), ("length", {"length": 2560})):
+        seconds, flops = (large / small for small, large in zip(cost(), cost(**change), strict=True))
+        line = f"ten times the {name}: {seconds:.1f} times the time, for {flops:.1f} times the arithmetic"
+        bench.report(f"{line}; the target is within a tenth", seconds <= 1.1 * flops)
+
+    one, many = (
+        [step[name] for step in train(ranks, 2, 16, 32).steps for name in ("loss", "grad_norm")] for ranks in (1, 16)
+    )
+    error = max(abs(a / b - 1) for a, b in zip(one, many, strict=True))
+    bench.report(f"16 ranks beside 1: loss and gradient norm within {error:.1e}; the target is 1e-4", error < 1e-4)
+
+    nodes = {"cluster": {"nodes": [{"count": 128, "gpus": 8, "gpu": "h100-80gb", "host_memory": "1024GiB"}]}}
+    large = {"base_model": str(ROOT / "configs/recipes/shapes/llama-2-70b"), "device": "cuda", "sequence_len": 4096}
+    config = bench.config(nodes | large | {"global_batch_size": 8192})
+    seconds = median_seconds(lambda: execute("ballast", "plan", config))
+    bench.report(f"a plan for a 70B model on 1,024 ranks: {seconds:.2f} s; the target is 1", seconds < 1)
 
 
 def pinned(*cores: int) -> list[str]:

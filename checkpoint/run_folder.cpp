@@ -18,7 +18,8 @@ namespace {
 
 constexpr std::string_view checkpoint_prefix = "checkpoint-";
 constexpr std::string_view damaged_prefix = "damaged-";
-constexpr std::array run_files = {"final", "metrics.jsonl", "summary.json", "config.resolved.yaml", "train.log"};
+constexpr std::array run_files = {"final",       "metrics.jsonl", "summary.json", "config.resolved.yaml", "train.log",
+                                  "tensorboard", "profile.json",  "trace.json",   "report.html"};
 constexpr std::array model_files = {"config.json",
                                     "generation_config.json",
                                     "tokenizer.json",

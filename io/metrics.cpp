@@ -1,6 +1,7 @@
 #include "io/metrics.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -13,21 +14,31 @@
 namespace ballast {
 namespace {
 
-File reopen(const fs::path& path, int64_t resumed_step) {
+File reopen(const fs::path& run_folder, int64_t resumed_step) {
   std::string kept;
-  std::ifstream lines(path);
-  for (std::string line; resumed_step > 0 && std::getline(lines, line);) {
-    const Json record = Json::parse(line, nullptr, false);  // a kill may have cut the last line short
-    if (record.contains("step") && record["step"] <= resumed_step) kept += line + "\n";
-  }
-  write_atomically(path, kept);
-  return File::append(path);
+  for_metrics(run_folder, [&](const Json& line) {
+    if (resumed_step > 0 && line["step"] <= resumed_step) kept += line.dump() + "\n";
+  });
+  write_atomically(run_folder / "metrics.jsonl", kept);
+  return File::append(run_folder / "metrics.jsonl");
 }
 
 }  // namespace
 
-MetricsFile::MetricsFile(const fs::path& run_folder, int64_t resumed_step)
-    : file_(reopen(run_folder / "metrics.jsonl", resumed_step)), written_bytes_(file_.size()) {}
+void for_metrics(const fs::path& run_folder, const std::function<void(const Json&)>& take) {
+  std::ifstream lines(run_folder / "metrics.jsonl");
+  for (std::string text; std::getline(lines, text);) {
+    const Json line = Json::parse(text, nullptr, false);  // a kill may have cut the last one short
+    if (line.contains("step") && line["step"].is_number_integer()) take(line);
+  }
+}
+
+MetricsFile::MetricsFile(const fs::path& run_folder, int64_t resumed_step, bool for_tensorboard)
+    : file_(reopen(run_folder, resumed_step)), written_bytes_(file_.size()) {
+  if (!for_tensorboard) return;
+  events_.emplace(run_folder / "tensorboard");
+  for_metrics(run_folder, [&](const Json& line) { events_->add(line); });
+}
 
 void MetricsFile::flush() {
   // A write that failed may have left half of a line.
@@ -38,9 +49,11 @@ void MetricsFile::flush() {
   written_bytes_ += std::ssize(std::exchange(unwritten_, {}));
 }
 
-void MetricsFile::add(const std::string& line) {
+void MetricsFile::add(Json line) {
+  line["time"] = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
   const std::scoped_lock lock(mutex_);
-  unwritten_ += line + "\n";
+  if (events_) events_->add(line);
+  unwritten_ += line.dump() + "\n";
   const bool was_failing = failing_;
   try {
     flush();
@@ -67,14 +80,15 @@ void MetricsFile::add_step(const StepMetrics& metrics) {
                {"tokens", metrics.tokens},
                {"step_seconds", metrics.step_seconds},
                {"tokens_per_second", static_cast<double>(metrics.tokens) / metrics.step_seconds},
+               {"model_flops_per_second", metrics.model_flops / metrics.step_seconds},
                {"world_size", metrics.world_size}};
   if (metrics.loss_scale) line["loss_scale"] = *metrics.loss_scale;
   if (metrics.save_wait_seconds > 0) line["save_wait_seconds"] = metrics.save_wait_seconds;
-  add(line.dump());
+  add(std::move(line));
 }
 
 void MetricsFile::add_evaluation(int64_t step, double loss) {
-  add(Json{{"step", step}, {"eval_loss", loss}, {"eval_perplexity", std::exp(loss)}}.dump());
+  add(Json{{"step", step}, {"eval_loss", loss}, {"eval_perplexity", std::exp(loss)}});
 }
 
 std::vector<StepMetrics> read_last_steps(const fs::path& run_folder) {

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "io/files.h"
+#include "io/tensorboard.h"
 
 namespace ballast {
 
@@ -22,28 +24,34 @@ struct StepMetrics {
   int world_size;
   std::optional<double> loss_scale;
   double save_wait_seconds = 0;
+  double model_flops = 0;
 };
 
-// A run's metrics.jsonl. Each line is written at once; or, on a full disk, as soon as there is room. Thread-safe.
+// A run's metrics.jsonl, and its copy for TensorBoard. Each line is written at once; or, on a full disk, as soon as
+// there is room. Thread-safe.
 class MetricsFile {
  public:
   // Drops what an earlier launch wrote after `resumed_step`, so that each step stands once. 0 drops everything.
-  MetricsFile(const fs::path& run_folder, int64_t resumed_step);
+  MetricsFile(const fs::path& run_folder, int64_t resumed_step, bool for_tensorboard);
 
   void add_step(const StepMetrics& metrics);
   void add_evaluation(int64_t step, double loss);
   void sync();  // throws Failure unless all the lines so far are on the disk
 
  private:
-  void add(const std::string& line);
+  void add(Json line);
   void flush();
 
   File file_;
+  std::optional<EventFile> events_;
   std::mutex mutex_;
   int64_t written_bytes_;
   std::string unwritten_;
   bool failing_ = false;
 };
+
+// Calls `take` with each whole line of a run's metrics.jsonl, if it has one.
+void for_metrics(const fs::path& run_folder, const std::function<void(const Json&)>& take);
 
 // The last lines of steps in a run's metrics.jsonl, with their step, loss, time and ranks. None if there is no file.
 std::vector<StepMetrics> read_last_steps(const fs::path& run_folder);

@@ -82,7 +82,9 @@ ExitStatus launch(const Arguments& arguments) {
   Assignment assignment{.config = load_config(arguments.config_source(), ConfigUse::train),
                         .allocation = slurm::Allocation::at_hand(),
                         .fresh = arguments.has("fresh"),
-                        .may_have_fewer_ranks = arguments.has("ranks-per-node"), .may_requeue = true};
+                        .profile = arguments.has("profile"),
+                        .may_have_fewer_ranks = arguments.has("ranks-per-node"),
+                        .may_requeue = true};
   assignment.hosts = hosts_for(assignment.config, arguments, assignment.allocation);
   if (const std::optional<std::string> script = arguments.text("follow-up"))
     assignment.follow_up_script = fs::absolute(*script);
@@ -100,7 +102,7 @@ ExitStatus train(const std::vector<std::string>& words) {
 
   const Arguments arguments(train_syntax(), words);
   Assignment assignment{load_config(arguments.config_source(), ConfigUse::train), this_host(*config, {}),
-                        slurm::Allocation::at_hand(), arguments.has("fresh")};
+                        slurm::Allocation::at_hand(), arguments.has("fresh"), arguments.has("profile")};
   assignment.config.launch.min_nodes = 1;
   return supervise(std::move(assignment));
 }

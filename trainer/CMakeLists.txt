@@ -26,5 +26,5 @@ target_compile_definitions(ballast_device PRIVATE OMPI_SKIP_MPICXX)
 ballast_library(doctor doctor)
 target_link_libraries(ballast_doctor PUBLIC ballast_device PRIVATE torch)
 
-ballast_library(trainer . model optim saving shard)
+ballast_library(trainer . model optim profile saving shard)
 target_link_libraries(ballast_trainer PUBLIC ballast_doctor)

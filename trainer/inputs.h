@@ -18,6 +18,7 @@ struct LaunchRequest {
   ConfigSource source;
   bool fresh = false;
   bool is_supervised = false;
+  bool profile = false;
   std::string slurm_job;  // unless a supervisor deals with Slurm
   checkpoint::Lineage lineage;
 };

@@ -20,6 +20,13 @@ struct Batch {
     }
   }
 
+  double flops(const ModelFlops& model) const {
+    double total = labels * model.of_label();
+    for (const Row& row : rows)
+      for (const Sample& sample : row) total += model.of_sample(std::ssize(sample.ids));
+    return total;
+  }
+
   std::vector<Row> rows;
   double labels = 0;
   int64_t tokens = 0;
@@ -45,6 +52,7 @@ std::string list_rows(std::span<const int64_t> numbers) {
 
 Learner::Learner(RankState& rank)
     : rank_(rank),
+      flops_(rank.job),
       balancer_(Balancer::of(rank.job, rank.plan)),
       passes_(rank, balancer_.split()),
       optimizer_(rank),
@@ -77,7 +85,7 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
       optimizer_.update({step, learning_rate, clipping / scale});
       loss_scale_.count_good_step();
       rebalance(std::span(sums).subspan(units + 2));
-      return {loss, sums[units + 1] / batch.labels, norm, batch.tokens};
+      return {loss, sums[units + 1] / batch.labels, norm, batch.tokens, batch.flops(flops_)};
     }
     if (!loss_scale_.lower()) {
       // Gradients flow backwards, so the last unit that isn't finite is where it began.

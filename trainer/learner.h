@@ -4,6 +4,7 @@
 #include "trainer/optim/loss_scale.h"
 #include "trainer/optim/optimizer.h"
 #include "trainer/passes.h"
+#include "trainer/plan/model_flops.h"
 
 namespace ballast {
 
@@ -12,6 +13,7 @@ struct StepResult {
   double token_accuracy;
   double gradient_norm;  // before clipping
   int64_t tokens;
+  double model_flops;
 };
 
 // A model being trained. Its calls are collective, and give the same result on every rank.
@@ -35,6 +37,7 @@ class Learner {
   std::string explain_loss(const Split& data, const std::vector<int64_t>& row_numbers, uint64_t dropout_seed);
 
   RankState& rank_;
+  ModelFlops flops_;
   Balancer balancer_;
   Passes passes_;
   Optimizer optimizer_;

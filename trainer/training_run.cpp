@@ -53,7 +53,8 @@ void TrainingRun::open_device() {
   doctor::warn_of_slow_network(world_, job_.hardware);
   setup.distrusted = doctor::distrusted_kernels(world_, setup, job_.compute_type(world_.rank()));
   world_.agree([&] { device_ = make_device(setup); });
-  RankState& rank = rank_.emplace(world_, job_, plan_, *device_);
+  if (request_.profile) profiler_.emplace(world_, *device_, job_.config.output_dir);
+  RankState& rank = rank_.emplace(world_, job_, plan_, *device_, profiler_ ? &profiler_->device() : nullptr);
   if (world_.size() == 1) return;
   const Bytes probe = rank.memory[rank.buffers.probe];
   doctor::check_collectives(world_, *rank.all_ranks, *device_, rank.memory, probe);
@@ -143,7 +144,8 @@ void TrainingRun::start() {
     load_shards(*rank_, true, initial);
   }
   load_shards(*rank_, false, initial);
-  world_.on_first([&] { metrics_.emplace(job_.config.output_dir, manifest_.position.step); });
+  world_.on_first(
+      [&] { metrics_.emplace(job_.config.output_dir, manifest_.position.step, job_.config.loop.use_tensorboard); });
   saver_.emplace(*rank_, learner_->optimizer(),
                  SaveTarget{folder_.get(), metrics_ ? &*metrics_ : nullptr, inputs_.attachments, recovery_saves_kept_});
   activity.step = manifest_.position.step;
@@ -154,6 +156,7 @@ ExitStatus TrainingRun::train(const std::atomic<int>& stop_signal) {
   try {
     start();
     const ExitStatus status = run_steps(stop_signal);
+    if (profiler_) profiler_->finish();
     activity.phase = status == ExitStatus::done ? Phase::finishing : Phase::saving;
     if (status == ExitStatus::done) world_.on_first([&] { write_final(); });
     summarize(status == ExitStatus::done ? "completed" : "stopped");
@@ -199,12 +202,14 @@ bool TrainingRun::is_asked_to_stop() {
 }
 
 double TrainingRun::take_step(Progress& progress) {
-  const Stopwatch watch;
   const int64_t step = manifest_.position.step + 1;
+  if (profiler_) profiler_->begin_step(step);
+  const Stopwatch watch;
   const double rate = schedule_.learning_rate(step);
   const StepResult result =
       learner_->step(step, inputs_.data.train, batches_.rows_of(step), rate, [&] { saver_->before_update(); });
   const double seconds = watch.seconds();
+  if (profiler_) profiler_->end_step(result.model_flops);
   const LossScale& scale = learner_->loss_scale();
   checkpoint::RunPosition& position = manifest_.position;
   activity.step = position.step = step;
@@ -223,7 +228,7 @@ double TrainingRun::take_step(Progress& progress) {
   progress.report(step, detail);
   metrics_->add_step({step, schedule_.epoch(step), result.loss, result.token_accuracy, result.gradient_norm, rate,
                       result.tokens, seconds, world_.size(), scale.dynamic ? std::optional(scale.value) : std::nullopt,
-                      waited});
+                      waited, result.model_flops});
   return result.loss;
 }
 

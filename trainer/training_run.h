@@ -9,6 +9,7 @@
 #include "trainer/inputs.h"
 #include "trainer/learner.h"
 #include "trainer/optim/schedule.h"
+#include "trainer/profile/profiler.h"
 #include "trainer/saving/saver.h"
 
 namespace ballast {
@@ -58,6 +59,7 @@ class TrainingRun {
   Stopwatch since_looked_for_stop_;
   int64_t high_losses_ = 0;  // in a row
   std::unique_ptr<Device> device_;
+  std::optional<profile::Profiler> profiler_;
   std::optional<RankState> rank_;
   std::optional<Learner> learner_;
   std::optional<Saver> saver_;

@@ -1,5 +1,6 @@
 #include "io/config/config.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "io/config/reading.h"
@@ -68,7 +69,12 @@ Config load_config(const ConfigSource& source, ConfigUse use) {
 
   std::string names;
   for (const std::string& name : reading.without_effect) names += (names.empty() ? "" : ", ") + name;
-  if (!names.empty() && !source.is_quiet) log::info("These settings have no effect here: {}.", names);
+  if (names.empty() || source.is_quiet) return settings;
+  log::info("These settings have no effect here: {}.", names);
+  if (std::ranges::count(reading.without_effect, "wandb_project") > 0)
+    log::info("Ballast sends nothing to W&B. To see the run there, use `wandb sync -p PROJECT {}`{}.",
+              text_of(settings.output_dir / "tensorboard"),
+              settings.loop.use_tensorboard ? "" : ", and set use_tensorboard");
   return settings;
 }
 

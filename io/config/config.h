@@ -152,6 +152,7 @@ struct LoopConfig {
   std::string resume_from;  // resume_from_checkpoint
   std::optional<double> loss_watchdog_threshold;
   int64_t loss_watchdog_patience = 3;
+  bool use_tensorboard = true;
 
   bool operator==(const LoopConfig&) const = default;
 };

@@ -130,6 +130,8 @@ void add_loop_keys(Keys& keys, Draft& draft) {
       "Fails the run when the loss stays above this.");
   add(keys, "loss_watchdog_patience", honoured, held_in(loop.loss_watchdog_patience, integer(0)),
       "For this many steps in a row.");
+  add(keys, "use_tensorboard", honoured, held_in(loop.use_tensorboard, flag()),
+      "Copies the metrics into event files, in `tensorboard/`.");
 }
 
 // Axolotl's other values ask for recomputation with one or another kind of offload, which the plan chooses here.

@@ -45,10 +45,10 @@ constexpr auto harmless = std::to_array<Harmless>({
      "dataset_keep_in_memory num_dataset_shards_to_save remove_unused_columns",
      "Ballast packs and loads data in its own way."},
     {top,
-     "use_wandb wandb_* use_mlflow mlflow_* hf_mlflow_log_artifacts use_comet comet_* use_tensorboard use_trackio "
+     "use_wandb wandb_* use_mlflow mlflow_* hf_mlflow_log_artifacts use_comet comet_* use_trackio "
      "trackio_* use_otel_metrics otel_* report_to include_tokens_per_second include_tkps logging_nan_inf_filter "
      "profiler_steps profiler_steps_start debug",
-     "Metrics go to metrics.jsonl."},
+     "Metrics go to metrics.jsonl, and to TensorBoard's files, which `wandb sync` uploads."},
     {top,
      "eval_on_start eval_table_size eval_max_new_tokens eval_table_max_new_tokens do_causal_lm_eval "
      "eval_causal_lm_metrics do_bench_eval bench_dataset bench_split metric_for_best_model greater_is_better "

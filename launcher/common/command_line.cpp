@@ -43,7 +43,7 @@ Syntax config_syntax(std::string_view name, std::string_view summary, std::strin
 
 Syntax train_syntax() {
   return config_syntax("train", "train as one rank under mpirun or srun, or alone on all GPUs; resumes by itself",
-                       "mpirun -n 4 ballast train lora.yaml --set learning_rate=1e-4", {fresh_option});
+                       "mpirun -n 4 ballast train lora.yaml --set learning_rate=1e-4", {fresh_option, profile_option});
 }
 
 Syntax doctor_syntax() {

@@ -20,6 +20,8 @@ struct Option {
 };
 
 constexpr Option fresh_option{"fresh", Option::Kind::flag, "", "move the run in output_dir aside, and start again"};
+constexpr Option profile_option{"profile", Option::Kind::flag, "",
+                                "time the first steps' phases, into profile.json and trace.json"};
 
 // A command takes one path, unless its operand has no name, and options.
 struct Syntax {

@@ -81,7 +81,8 @@ Config doctor_config(const Arguments& arguments) {
 }
 
 LaunchRequest launch_request(const Arguments& arguments) {
-  LaunchRequest request{arguments.config_source(), arguments.has("fresh"), supervision.has_value()};
+  LaunchRequest request{arguments.config_source(), arguments.has("fresh"), supervision.has_value(),
+                        arguments.has("profile")};
   if (supervision) {
     request.source.is_quiet = true;
     request.source.copied_from = supervision->config_name;

@@ -83,7 +83,9 @@ void Supervisor::take_over_state() {
     const bool was_warned = state_.stage >= Stage::stopping;
     state_.add_restart(was_warned ? "Slurm requeued the job" : "Slurm requeued the job, with no warning", !was_warned);
   } else if (!is_handed_over) {
-    state_ = assignment_.fresh ? RunState() : RunState{.step = state_.step, .total_steps = state_.total_steps, .restarts = state_.restarts};
+    state_ = assignment_.fresh
+                 ? RunState()
+                 : RunState{.step = state_.step, .total_steps = state_.total_steps, .restarts = state_.restarts};
     withdraw_stop_request(config_.output_dir);
   }
   state_.slurm_job = job_.id();
@@ -217,6 +219,7 @@ Verdict Supervisor::launch_once() {
   for (const std::string& list : lists_for(config_, pool_.first_request(), placement))
     orders.command = orders.command + Words{"--set", list};
   if (assignment_.fresh && !has_claimed_) orders.command.emplace_back("--fresh");
+  if (assignment_.profile) orders.command.emplace_back("--profile");
   // All is in the cache by then. The hub may be out of reach, or have a newer model.
   if (has_claimed_) orders.environment["HF_HUB_OFFLINE"] = "1";
   orders.environment[orders::variable_name] =
@@ -315,7 +318,8 @@ void Supervisor::recover_from(Verdict failure) {
     return;
   }
   if (!lost.empty() && failure.kind != Kind::finished)
-    failure = {Kind::interference, ExitStatus::failed, fmt::format("{} stopped answering", fmt::join(lost, ", ")), "", pool_.absences()};
+    failure = {Kind::interference, ExitStatus::failed, fmt::format("{} stopped answering", fmt::join(lost, ", ")), "",
+               pool_.absences()};
 
   const bool has_shrunk =
       rank_count(attempt.placement()) < rank_count(proven_.empty() ? pool_.first_request() : proven_);
@@ -324,7 +328,8 @@ void Supervisor::recover_from(Verdict failure) {
     too_few_ = attempt.placement();
     return;
   }
-  if (monitor.furthest_phase() == Phase::starting && proven_.empty() && (failure.kind == Kind::crash || failure.kind == Kind::stall) && starter_.fall_back_to_mpirun()) {
+  if (monitor.furthest_phase() == Phase::starting && proven_.empty() &&
+      (failure.kind == Kind::crash || failure.kind == Kind::stall) && starter_.fall_back_to_mpirun()) {
     log::warning("MPI didn't start under srun, so mpirun is tried: {}{}", failure.cause, failure.last_words);
     return;
   }

@@ -12,6 +12,7 @@ struct Assignment {
   HostSource hosts;
   std::optional<slurm::Allocation> allocation;
   bool fresh = false;
+  bool profile = false;
   bool may_have_fewer_ranks = false;  // than the config's lists are written for: Slurm chose how many nodes
   bool may_requeue = false;
   fs::path follow_up_script;
@@ -55,7 +56,7 @@ class Supervisor {
   HostPool pool_;
   RestartPolicy policy_;
   std::list<Attempt> attempts_;  // the newest, and those whose launchers are slow to end
-  fs::path first_checkpoint_;  // the newest when this job began
+  fs::path first_checkpoint_;    // the newest when this job began
   Placement proven_;             // of the last launch that got to train
   Placement too_few_;            // that the job has been found not to fit
   Stop stop_ = Stop::none;

@@ -51,7 +51,7 @@ class Device {
   }
   void synchronize(const Event& event, Caller caller = Caller::current()) { block_caller(event, caller); }
 
-  virtual Timestamp stamp(Stream stream) = 0;  // of `compute`
+  virtual Timestamp stamp(Stream stream) = 0;  // of any but `host`
   // Only once the caller has waited for later work of that stream.
   virtual double seconds_between(const Timestamp& start, const Timestamp& end) const = 0;
 

@@ -11,7 +11,8 @@ Memory allocate_together(const World& world, Device& device, const RankBuffers& 
 
 }  // namespace
 
-RankState::RankState(const World& ranks, const Job& planned_job, const Plan& job_plan, Device& own_device)
+RankState::RankState(const World& ranks, const Job& planned_job, const Plan& job_plan, Device& own_device,
+                     profile::RecordedDevice* recorded)
     : world(ranks),
       job(planned_job),
       plan(job_plan),
@@ -19,16 +20,16 @@ RankState::RankState(const World& ranks, const Job& planned_job, const Plan& job
       buffers(plan.buffers_of(world.rank())),
       groups(job, settings.sharding, plan.division->state_shares, world.rank()),
       compute_type(job.compute_type(world.rank())),
-      device(own_device),
-      memory(allocate_together(world, device, buffers)),
-      all_ranks(world.communicator(0, device, memory[buffers.network_staging])),
-      // Each communicator takes memory on a GPU, so groups that are the same share one.
-      trainable_ranks(groups.trainable.size() == world.size()
-                          ? all_ranks
-                          : world.communicator(groups.trainable.leader(), device, memory[buffers.network_staging])),
-      frozen_ranks(settings.sharding == Sharding::replicate_frozen
-                       ? world.communicator(groups.frozen.leader(), device, memory[buffers.network_staging])
-                       : trainable_ranks) {
+      device(recorded != nullptr ? *recorded : own_device),
+      memory(allocate_together(world, device, buffers)) {
+  const auto connect = [&](int first_rank) -> std::shared_ptr<Communicator> {
+    auto communicator = world.communicator(first_rank, own_device, memory[buffers.network_staging]);
+    return recorded != nullptr ? recorded->recorded(std::move(communicator)) : std::move(communicator);
+  };
+  all_ranks = connect(0);
+  // Each communicator takes memory on a GPU, so groups that are the same share one.
+  trainable_ranks = groups.trainable.size() == world.size() ? all_ranks : connect(groups.trainable.leader());
+  frozen_ranks = settings.sharding == Sharding::replicate_frozen ? connect(groups.frozen.leader()) : trainable_ranks;
   for (int index = 0; index < job.parameters.segment_count(); ++index) {
     const Segment& segment = job.parameters.segments[index];
     const ShardGroup& group = groups.of(segment);

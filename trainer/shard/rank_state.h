@@ -6,6 +6,7 @@
 #include "trainer/comm/world.h"
 #include "trainer/device/memory.h"
 #include "trainer/plan/plan.h"
+#include "trainer/profile/recorded_device.h"
 
 namespace ballast {
 
@@ -23,7 +24,9 @@ struct Shard {
 
 // What the parts of the trainer share on one rank: its plan, device, memory, communicators and shards.
 struct RankState {
-  RankState(const World& ranks, const Job& planned_job, const Plan& job_plan, Device& own_device);
+  // All work goes through `recorded`, if there is one.
+  RankState(const World& ranks, const Job& planned_job, const Plan& job_plan, Device& own_device,
+            profile::RecordedDevice* recorded = nullptr);
 
   // Whether this rank's group is the one of the replicas whose gradients count and whose state is saved.
   bool is_primary() const { return groups.trainable.leader() == 0; }

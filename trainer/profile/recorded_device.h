@@ -1,0 +1,18 @@
+#pragma once
+
+#include "trainer/comm/communicator.h"
+#include "trainer/profile/recorder.h"
+
+namespace ballast::profile {
+
+// A device that passes all its work on to another, through a recorder.
+class RecordedDevice : public Device {
+ public:
+  virtual Recorder& recorder() = 0;
+  // `inner` belongs to the other device.
+  virtual std::unique_ptr<Communicator> recorded(std::unique_ptr<Communicator> inner) = 0;
+};
+
+std::unique_ptr<RecordedDevice> make_recorded_device(Device& inner);
+
+}  // namespace ballast::profile
