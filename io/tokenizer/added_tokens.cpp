@@ -54,7 +54,6 @@ void AddedTokenFinder::add(std::string_view spelling, int32_t id, const AddedTok
 std::pair<const AddedTokenFinder::Node*, size_t> AddedTokenFinder::longest_at(std::string_view text,
                                                                               size_t begin) const {
   std::pair<const Node*, size_t> longest{nullptr, begin + 1};
-  if (!first_bytes_[static_cast<uint8_t>(text[begin])]) return longest;
   size_t node = 0;
   for (size_t at = begin; at < text.size(); ++at) {
     const auto child = children_.find(node * 256 + static_cast<uint8_t>(text[at]));
@@ -71,6 +70,7 @@ std::vector<AddedTokenFinder::Part> AddedTokenFinder::split(Piece piece) const {
   size_t done = 0;
   for (size_t next = 0; next < text.size();) {
     size_t begin = next;
+    if (!first_bytes_[static_cast<uint8_t>(text[next++])]) continue;
     auto [node, end] = longest_at(text, begin);
     // As in the `tokenizers` library, the search goes on from here even if the token is passed over or takes in spaces.
     next = end;

@@ -23,6 +23,7 @@ Bpe::Bpe(BpeDescription description, const fs::path& file) : options_(std::move(
     unknown_id_ = id_of(*options_.unk_token);
     if (!unknown_id_) damaged(file, fmt::format("model.unk_token {:?} isn't in model.vocab", *options_.unk_token));
   }
+  index_whole_words();
 }
 
 void Bpe::index_vocabulary(std::vector<std::pair<std::string, int32_t>>& vocabulary, const fs::path& file) {
@@ -71,6 +72,26 @@ void Bpe::index_bytes(const fs::path& file) {
   }
 }
 
+void Bpe::index_whole_words() {
+  // The others rarely split a text into words.
+  if (!options_.byte_level && !options_.ignore_merges) return;
+  whole_words_.reserve(ids_.size());
+  Scratch scratch;
+  std::vector<Origin> origins;
+  std::vector<Token> tokens;
+  for (const auto& [token, id] : ids_) {
+    const std::optional<std::string> word = options_.byte_level ? bytes_spelled_by(token) : std::string(token);
+    if (!word || word->empty()) continue;
+    if (!options_.ignore_merges) {
+      origins.resize(word->size());
+      tokens.clear();
+      encode_by_merging({*word, origins}, scratch, tokens);
+      if (tokens.size() != 1 || tokens.front().id != id) continue;
+    }
+    whole_words_.emplace(*word, id);
+  }
+}
+
 std::optional<int32_t> Bpe::id_of(std::string_view token) const {
   const auto found = ids_.find(token);
   return found == ids_.end() ? std::nullopt : std::optional(found->second);
@@ -81,23 +102,18 @@ std::optional<std::string_view> Bpe::token_of(int32_t id) const {
   return tokens_[id];
 }
 
-std::optional<int32_t> Bpe::id_of_word(std::string_view word, std::string& spelling) const {
-  if (!options_.byte_level) return id_of(word);
-  spelling.clear();
-  for (const char byte : word) spelling += spelling_of_byte(byte);
-  return id_of(spelling);
-}
-
 const Bpe::Merge* Bpe::merge_of(int32_t left, int32_t right) const {
   const auto found = merges_.find(packed(left, right));
   return found == merges_.end() ? nullptr : &found->second;
 }
 
 void Bpe::encode(Piece word, Scratch& scratch, std::vector<Token>& tokens) const {
-  if (const auto id = options_.ignore_merges ? id_of_word(word.text, scratch.spelling) : std::nullopt) {
-    tokens.push_back({*id, word.origins.front().begin, word.origins.back().end});
-    return;
-  }
+  const auto whole = whole_words_.find(word.text);
+  if (whole == whole_words_.end()) return encode_by_merging(word, scratch, tokens);
+  tokens.push_back({whole->second, word.origins.front().begin, word.origins.back().end});
+}
+
+void Bpe::encode_by_merging(Piece word, Scratch& scratch, std::vector<Token>& tokens) const {
   bool after_unknown = false;
   for (size_t at = 0; at < word.text.size();) {
     const auto lead = static_cast<uint8_t>(word.text[at]);

@@ -21,7 +21,6 @@ class Bpe {
     };
     std::vector<Symbol> symbols;
     std::vector<uint64_t> queue;
-    std::string spelling;
   };
 
   // Throws InputError, naming `file`, if the parts of the description disagree.
@@ -42,6 +41,9 @@ class Bpe {
     uint32_t rank;
     int32_t id;
   };
+  struct TextHash : boost::hash<std::string_view> {
+    using is_transparent = void;
+  };
   struct Edges {
     uint8_t first;
     uint8_t last;
@@ -50,8 +52,9 @@ class Bpe {
   void index_vocabulary(std::vector<std::pair<std::string, int32_t>>& vocabulary, const fs::path& file);
   void index_merges(const std::vector<std::pair<std::string, std::string>>& merges, const fs::path& file);
   void index_bytes(const fs::path& file);
+  void index_whole_words();
 
-  std::optional<int32_t> id_of_word(std::string_view word, std::string& spelling) const;
+  void encode_by_merging(Piece word, Scratch& scratch, std::vector<Token>& tokens) const;
   const Merge* merge_of(int32_t left, int32_t right) const;
   size_t seam_of(int32_t left, int32_t right) const { return edges_[left].last * 256 + edges_[right].first; }
   void add_symbol(Token token, Scratch& scratch, std::vector<Token>& tokens) const;
@@ -61,6 +64,8 @@ class Bpe {
   std::vector<std::optional<std::string>> tokens_;
   boost::unordered_flat_map<std::string_view, int32_t> ids_;  // views tokens_
   boost::unordered_flat_map<uint64_t, Merge> merges_;
+  // By their bytes, words that come out as one token, as most do.
+  boost::unordered_flat_map<std::string, int32_t, TextHash, std::equal_to<>> whole_words_;
   std::array<std::optional<int32_t>, 256> single_byte_ids_;
   std::array<int32_t, 256> fallback_ids_{};
   std::optional<int32_t> unknown_id_;

@@ -8,17 +8,7 @@ namespace {
 using Tokens = std::vector<std::string>;
 
 // A token with a character outside the byte alphabet, as an added token may have, stands for itself.
-std::string bytes_of(const std::string& token) {
-  std::string bytes;
-  for (size_t at = 0; at < token.size();) {
-    const auto [code, size] = character_at(token, at);
-    const auto byte = byte_spelled_by(code);
-    if (!byte) return token;
-    bytes += static_cast<char>(*byte);
-    at += size;
-  }
-  return bytes;
-}
+std::string bytes_of(const std::string& token) { return bytes_spelled_by(token).value_or(token); }
 
 std::string repaired(std::string_view bytes) {
   std::string text;

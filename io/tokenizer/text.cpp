@@ -91,9 +91,17 @@ bool is_utf8(std::string_view text) {
 
 std::string_view spelling_of_byte(uint8_t byte) { return byte_alphabet().spellings[byte]; }
 
-std::optional<uint8_t> byte_spelled_by(int32_t code) {
-  const auto& bytes = byte_alphabet().bytes;
-  return static_cast<size_t>(code) < bytes.size() ? bytes[code] : std::nullopt;
+std::optional<std::string> bytes_spelled_by(std::string_view token) {
+  const auto& alphabet = byte_alphabet().bytes;
+  std::string bytes;
+  for (size_t at = 0; at < token.size();) {
+    const auto [code, size] = character_at(token, at);
+    const auto byte = static_cast<size_t>(code) < alphabet.size() ? alphabet[code] : std::nullopt;
+    if (!byte) return {};
+    bytes += static_cast<char>(*byte);
+    at += size;
+  }
+  return bytes;
 }
 
 }  // namespace ballast::tokenizer

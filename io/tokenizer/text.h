@@ -61,6 +61,6 @@ bool is_utf8(std::string_view text);
 
 // A byte-level vocabulary spells each byte as one printable character.
 std::string_view spelling_of_byte(uint8_t byte);
-std::optional<uint8_t> byte_spelled_by(int32_t code);
+std::optional<std::string> bytes_spelled_by(std::string_view token);
 
 }  // namespace ballast::tokenizer
