@@ -5,6 +5,7 @@
 
 #include "io/error.h"
 #include "io/host.h"
+#include "slurm/control.h"
 #include "slurm/lists.h"
 
 namespace ballast::slurm {
@@ -26,6 +27,7 @@ void add_group(Allocation& allocation, int group, const std::string& suffix) {
     if (tasks.size() == names.size()) node.tasks = tasks[index];
   }
   if (!read("SLURM_GPUS_PER_TASK").empty()) allocation.has_gpus_per_task = true;
+  if (!read("SLURM_GPUS").empty()) allocation.has_gpus_in_all = true;
 }
 
 }  // namespace
@@ -43,15 +45,21 @@ std::optional<Allocation> Allocation::at_hand() {
   return allocation;
 }
 
-Words Allocation::step_options(int group) const {
+Words Allocation::step_options(std::span<const Node> used) const {
   // Without --overlap, a step in a job with GPUs waits for ever behind one that has lost a node.
   Words words{"--overlap", "--whole", "--cpu-bind=none", "--export=ALL"};
-  if (groups > 1) words.push_back(fmt::format("--het-group={}", group));
+  if (groups > 1) words.push_back(fmt::format("--het-group={}", used.front().group));
+  if (!has_gpus_in_all) return words;
+  // A step would ask for the whole job's count, even of a single node.
+  const std::map<std::string, int> counts = gpus_of_job(job);
+  int gpus = 0;
+  for (const Node& node : used) gpus += counts.contains(node.name) ? counts.at(node.name) : 0;
+  if (!counts.empty()) words.push_back(fmt::format("--gpus={}", gpus));
   return words;
 }
 
 Words Allocation::one_task_on(const Node& node) const {
-  return step_options(node.group) + Words{"--nodes=1", "--ntasks=1", "--nodelist=" + node.name};
+  return step_options({&node, 1}) + Words{"--nodes=1", "--ntasks=1", "--nodelist=" + node.name};
 }
 
 Environment step_environment() {

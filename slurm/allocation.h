@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -19,15 +20,16 @@ struct Node {
 struct Allocation {
   static std::optional<Allocation> at_hand();
 
-  // For srun: a step with all that the job has on its nodes, which doesn't wait for any other.
-  Words step_options(int group) const;
+  // For srun: a step with all that the job has on some nodes of one component, which doesn't wait for any other.
+  Words step_options(std::span<const Node> used) const;
   Words one_task_on(const Node& node) const;
 
   std::string job;
   int64_t requeues = 0;
   int groups = 1;
   bool has_gpus_per_task = false;
-  std::vector<Node> nodes;  // as they were when the job began
+  bool has_gpus_in_all = false;  // sbatch --gpus
+  std::vector<Node> nodes;       // as they were when the job began
 };
 
 // For an srun whose words give the layout: without the variables that describe another.

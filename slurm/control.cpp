@@ -1,6 +1,7 @@
 #include "slurm/control.h"
 
 #include <algorithm>
+#include <regex>
 #include <sstream>
 
 #include "io/error.h"
@@ -55,6 +56,22 @@ std::optional<JobStatus> query_job(const std::string& job) {
     for (std::string& node : expand_hosts(nodes, "squeue")) status->nodes.push_back(std::move(node));
   }
   return status;
+}
+
+std::map<std::string, int> gpus_of_job(const std::string& job) {
+  // Such as: Nodes=n[2-3] CPU_IDs=0-7 Mem=0 GRES=gpu:a100:3(IDX:0-1,4),nic:1
+  const std::regex detail(R"(^\s*Nodes=(\S+) CPU_IDs=.* GRES=(\S*))");
+  const std::regex gpus(R"((?:^|,)gpu[^(,]*\(IDX:([-,0-9]+)\))");
+  std::map<std::string, int> counts;
+  for (const std::string& line : call({"scontrol", "--details", "show", "job", job}).lines) {
+    std::smatch found;
+    if (!std::regex_search(line, found, detail)) continue;
+    size_t count = 0;
+    for (std::sregex_iterator kind(found[2].first, found[2].second, gpus), end; kind != end; ++kind)
+      count += expand_hosts(fmt::format("gpu[{}]", kind->str(1)), "scontrol").size();
+    for (const std::string& node : expand_hosts(found.str(1), "scontrol")) counts[node] = static_cast<int>(count);
+  }
+  return counts;
 }
 
 std::string submit_script(const fs::path& script, const Words& arguments) {

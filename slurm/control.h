@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,6 +25,9 @@ struct JobStatus {
 
 // Empty if Slurm has forgotten the job, or can't be asked.
 std::optional<JobStatus> query_job(const std::string& job);
+
+// How many GPUs the job has on each of its nodes. Empty if Slurm can't be asked.
+std::map<std::string, int> gpus_of_job(const std::string& job);
 
 // Returns the job's id. Throws, with sbatch's own words, if it is refused.
 std::string submit_script(const fs::path& script, const Words& arguments);

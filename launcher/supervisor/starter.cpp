@@ -93,7 +93,13 @@ Starter::Starter(LaunchConfig config, std::optional<slurm::Allocation> allocatio
   }
   if (has_option({"--mpi"}) && !config_.launcher) config_.launcher = Launcher::srun;
   launcher_ = config_.launcher ? *config_.launcher : Launcher::srun;
-  if (config_.launcher || has_pmix()) return;
+  if (config_.launcher) return;
+  if (allocation_->has_gpus_in_all && allocation_->nodes.size() > 1 && config_.launcher_args.empty()) {
+    log::info("A step on several nodes may not get all the GPUs of sbatch --gpus, so mpirun starts the ranks");
+    launcher_ = Launcher::mpirun;
+    return;
+  }
+  if (has_pmix()) return;
   log::info("This Slurm's PMIx doesn't work, so mpirun starts the ranks");
   launcher_ = Launcher::mpirun;
 }
@@ -137,7 +143,7 @@ std::unique_ptr<Step> Starter::srun(const Placement& placement, const std::strin
   for (auto first = placement.begin(); first != placement.end();) {
     const auto end = std::find_if(first, placement.end(), [&](const Host& host) { return host.group != first->group; });
     if (first != placement.begin()) words.emplace_back(":");
-    words = words + Words{"--mpi=pmix", "--job-name=ballast-ranks"} + allocation_->step_options(first->group) +
+    words = words + Words{"--mpi=pmix", "--job-name=ballast-ranks"} + allocation_->step_options({first, end}) +
             srun_layout({first, end}) + config_.launcher_args + helper("shepherd");
     first = end;
   }

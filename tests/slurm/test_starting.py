@@ -168,3 +168,13 @@ def test_a_host_that_cant_see_output_dir_is_named(cluster, held):
     (held.folder / "hosts").write_text("n1\nn2\n")
     done = cluster.run("ballast", "launch", config, "--hostfile", held.folder / "hosts", status=2)
     assert f"n2 can't see {held.output}" in done.stderr
+
+
+def test_each_node_gets_all_its_share_of_a_count_of_gpus_for_the_whole_job(cluster, held):
+    seen = held.folder / "seen"
+    wrapper = ["sh", "-c", f'echo "$(hostname) $CUDA_VISIBLE_DEVICES" >>{seen}; exec "$@"', "sh"]
+    config = held.config(device="simulated", cluster={"rank_wrapper": wrapper})
+    options = ["--wait", "--nodes=2", "--nodelist=n2,n3", "--gpus=3", "--output=/dev/null"]
+    cluster.run("sbatch", *options, "--wrap", f"exec ballast launch {config}")
+    assert set(held.check_result()) == {2}
+    assert sorted(len(line.split()[1].split(",")) for line in seen.read_text().splitlines()) == [1, 2]
