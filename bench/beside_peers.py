@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 
 from bench import peers
-from bench.ceilings import matmul_ceiling
+from bench.ceilings import matmul_rates
 from bench.peer_job import Figures, PeerJob
 from bench.runs import DEMO_DATA, LORA, MODEL, ROOT, Bench, Run, Settings, execute, mebibytes, on_two_cores, read_lines
 from tests.support.cluster import Cluster, what_is_missing
@@ -40,9 +40,9 @@ def compare_steps(bench: Bench, lora: bool, speed: float, share: float, memory: 
     ceilings: list[float] = []
 
     def take_turn() -> None:
-        before = matmul_ceiling()
+        before = matmul_rates()
         runs.append(bench.train(2, settings, on_two_cores()))
-        ceilings.append((before + matmul_ceiling()) / 2)
+        ceilings.append(max(map(statistics.mean, zip(before, matmul_rates(), strict=True))))
 
     # Ballast runs before, between and after the peers, as the machine's speed drifts.
     take_turn()

@@ -37,12 +37,10 @@ def own_rate(shape: tuple[int, int, int]) -> float:
     return 2 * shape[0] * shape[1] * shape[2] / float(execute(BUILD / "bench/time_kernel", "matmul", *shape))
 
 
-def matmul_ceiling() -> float:
-    """FLOP/s of one core while two are busy: the best of PyTorch's product and Ballast's, on large matrices."""
+def matmul_rates() -> list[float]:
+    """FLOP/s of one core while two are busy, for PyTorch's product and Ballast's, on large matrices."""
     with ThreadPoolExecutor(2) as cores:
-        return max(
-            statistics.mean(cores.map(rate, [shape] * 2)) for rate in (torch_rate, own_rate) for shape in PRODUCTS
-        )
+        return [statistics.mean(cores.map(rate, [shape] * 2)) for rate in (torch_rate, own_rate) for shape in PRODUCTS]
 
 
 def memory_bandwidth() -> float:

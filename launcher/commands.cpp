@@ -10,38 +10,22 @@
 #include "io/data/source.h"
 #include "io/log.h"
 #include "io/model/sources.h"
+#include "launcher/init.h"
 #include "launcher/launch.h"
+#include "launcher/local_hardware.h"
+#include "launcher/report/report.h"
 #include "launcher/status.h"
 #include "launcher/submit/submit.h"
 #include "trainer/plan/advice.h"
-#include "trainer/plan/calibration.h"
-#include "trainer/plan/machine.h"
 #include "trainer/plan/report.h"
 
 namespace ballast {
 namespace {
 
-Hardware planned_hardware(const Config& config, std::optional<int> ranks) {
-  if (!config.hardware.nodes.empty()) {
-    if (ranks) throw InputError("{}: `cluster` gives the ranks already. Remove it, or --ranks.", text_of(config.file));
-    return cluster_hardware(config);
-  }
-  const bool on_gpus = device_at_hand(config) == DeviceKind::cuda;
-  const std::vector<Gpu> gpus = on_gpus ? local_gpus() : std::vector<Gpu>();
-  const auto count = static_cast<size_t>(ranks.value_or(on_gpus ? std::ssize(gpus) : ranks_named_by(config)));
-  if (on_gpus && (gpus.empty() || count > gpus.size()))
-    refuse_gpus(config, fmt::format("NVML shows {} GPUs here. Describe the job's nodes under `cluster`", gpus.size()));
-  const std::vector<int> cpus = allowed_cpus();
-  std::vector hosts(count, RankHost{0, thread_count(cpus, std::vector(count, cpus)), usable_host_memory()});
-  for (size_t rank = 0; on_gpus && rank < count; ++rank) hosts[rank].gpu = gpus[rank];
-  return hardware_at_hand(config, hosts);
-}
-
 ExitStatus plan(const Arguments& arguments) {
   Config config = load_config(arguments.config_source(), ConfigUse::plan);
   Architecture model = describe_model(config, fetch_model(config, hub::Parts::config));
   Hardware hardware = planned_hardware(config, arguments.count("ranks"));
-  apply_calibration(read_calibration(), hardware);
   const Job job(config, std::move(model), std::move(hardware));
   for (const std::string& notice : job.notices()) log::info("{}", notice);
   const Plan chosen = make_plan(job);
@@ -103,6 +87,12 @@ std::vector<Command> all_commands() {
   using enum Option::Kind;
   const Option json{"json", flag, "", "print JSON"};
   return {
+      {{"init",
+        "MODEL DATA",
+        "print a first config for a model and some data, which fits this machine",
+        "ballast init HuggingFaceTB/SmolLM2-135M-Instruct chat.jsonl -o lora.yaml",
+        {{"output,o", value, "FILE", "write it to a new file"}}},
+       init},
       {config_syntax(
            "plan", "show each rank's and node's memory, and the settings chosen, from config.json alone",
            "ballast plan lora.yaml --set sequence_len=8192",
@@ -136,6 +126,13 @@ std::vector<Command> all_commands() {
         "ballast stop outputs/run",
         {{"no-wait", flag, "", "return as soon as the run has been asked"}}},
        stop},
+      {{"report",
+        "RUN",
+        "write one HTML page of a run's curves, memory, restarts and checkpoints",
+        "ballast report outputs/run",
+        {{"output,o", value, "FILE", "in place of RUN/report.html"}}},
+       report},
+      {generate_syntax(), nullptr},
       {{"consolidate",
         "PATH",
         "turn a checkpoint, or a run's newest, into a PEFT adapter or a Hugging Face model",

@@ -10,12 +10,20 @@
 namespace ballast {
 namespace {
 
+constexpr const char* version =
+#include "version.inc"
+    ;
+
 std::string overview(const std::vector<Command>& commands) {
   std::string text = "usage: ballast COMMAND ...\n\nFine-tunes language models, sharded over MPI ranks.\n\n";
   for (const Command& command : commands)
     text += fmt::format("  {:<13}{}\n", command.syntax.name, command.syntax.summary);
   return text +
-         "\n`ballast COMMAND --help` says more.\n"
+         "\nexample:\n"
+         "  ballast init HuggingFaceTB/SmolLM2-135M-Instruct chat.jsonl -o lora.yaml\n"
+         "  ballast launch lora.yaml\n"
+         "  ballast generate outputs/run --prompt 'Why is the sky blue?'\n"
+         "\n`ballast COMMAND --help` says more, and `ballast --version` names the build.\n"
          "Exit status: 0 done; 1 failed; 2 bad input; 3 doesn't fit; 75 stopped after a checkpoint, run it again.\n";
 }
 
@@ -24,7 +32,7 @@ ExitStatus run(std::span<char*> words) {
   if (words.size() < 2) throw InputError("a command is missing.\n{}", overview(commands));
   const std::string_view name = words[1];
   if (name == "--help" || name == "-h" || name == "help" || name == "--version") {
-    fmt::print("{}", name == "--version" ? "ballast " BALLAST_VERSION "\n" : overview(commands));
+    fmt::print("{}", name == "--version" ? version : overview(commands));
     return ExitStatus::done;
   }
   const auto command = std::ranges::find(commands, name, [](const Command& it) { return it.syntax.name; });

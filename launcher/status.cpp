@@ -139,8 +139,10 @@ void cancel(const fs::path& folder, RunState state) {
 
 }  // namespace
 
+Json describe_run_at(const std::string& path) { return describe(run_folder_at(path)); }
+
 ExitStatus status(const Arguments& arguments) {
-  const Json json = describe(run_folder_at(arguments.operand()));
+  const Json json = describe_run_at(arguments.operand());
   fmt::print("{}",
              arguments.has("json") ? json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n" : as_text(json));
   return ExitStatus::done;

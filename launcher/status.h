@@ -1,10 +1,14 @@
 #pragma once
 
 #include "io/error.h"
+#include "io/json.h"
 #include "launcher/common/command_line.h"
 
 // Both work from any host that sees the run's folder, however the run was started.
 namespace ballast {
+
+// What `ballast status --json` prints. Throws InputError unless `path` holds a run.
+Json describe_run_at(const std::string& path);
 
 ExitStatus status(const Arguments& arguments);
 ExitStatus stop(const Arguments& arguments);

@@ -37,7 +37,7 @@ lint_cuda() {
 }
 
 check '\.(cpp|cu|h)$' clang-format --dry-run --Werror
-check '(\.sh|\.sbatch|(^|/)run)$' shellcheck
+check '(\.sh|\.bash|\.sbatch|(^|/)run)$' shellcheck
 check '\.py$' ruff check --quiet
 check '\.py$' ruff format --check --quiet
 check '^(bench|scripts)/.*\.py$' mypy

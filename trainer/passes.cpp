@@ -69,14 +69,14 @@ void Passes::head(const Wave& wave, std::optional<float> gradient_scale) {
 void Passes::backward(const Wave& wave, WavePosition position, float gradient_scale) {
   // A tied head's gradient waits in its slot for the embedding's, and the two are reduced as one.
   const bool tied = parameters_.head_unit == embedding;
-  gradients_.begin(parameters_.head_unit, position);
+  gradients_.begin(parameters_.head_unit, position, !wave.empty());
   head(wave, gradient_scale);
   if (!tied) gradients_.reduce(parameters_.head_unit, position);
 
   for (int64_t block = std::ssize(parameters_.blocks) - 1; block >= 0; --block) {
     const int unit = Parameters::unit_of_block(block);
     weights_.acquire(unit);
-    gradients_.begin(unit, position);
+    gradients_.begin(unit, position, !wave.empty());
     if (block > 0) weights_.prefetch(unit - 1);
     compute(wave, [&](const MicroBatch& batch) {
       Block(rank_, layers_, block, batch).backward(inputs_.restore(block, batch));
@@ -86,7 +86,7 @@ void Passes::backward(const Wave& wave, WavePosition position, float gradient_sc
     gradients_.reduce(unit, position);
   }
 
-  if (!tied) gradients_.begin(embedding, position);
+  if (!tied) gradients_.begin(embedding, position, !wave.empty());
   compute(wave, [&](const MicroBatch& batch) { layers_.embed_backward(batch); });
   gradients_.reduce(embedding, position);
 }
@@ -138,6 +138,22 @@ LossTotals Passes::evaluate(const std::vector<Row>& rows) {
     head(wave, {});
   });
   return take_totals();
+}
+
+std::vector<float> Passes::predict(std::vector<int32_t> ids, int64_t known) {
+  const int64_t count = std::ssize(ids);
+  // Only one more token is labelled, so the head computes no logits but those that predict it.
+  std::vector<int32_t> labels(ids.size(), untrained_label);
+  ids.push_back(0);
+  labels.push_back(0);
+  const Wave whole = feed_.send(std::array{PlacedRow{{Sample{ids, labels}}, 0}}, 1, {});
+  forward({whole.front().part(known, count)}, false);
+  head(whole, {});
+  std::vector<float> logits(static_cast<size_t>(rank_.job.model.vocab_size));
+  const Bytes into = std::as_writable_bytes(std::span(logits));
+  rank_.memory.read(rank_.memory[rank_.buffers.activations.logits].first(into.size()), into);
+  take_totals();
+  return logits;
 }
 
 std::vector<Passes::Fault> Passes::find_faults(const std::vector<Row>& rows, uint64_t dropout_seed) {

@@ -27,6 +27,10 @@ class Passes {
 
   LossTotals evaluate(const std::vector<Row>& rows);
 
+  // The logits of the token after `ids`, whose first `known` were those of the last call. It needs a plan that
+  // recomputes no block, and has room for one more token.
+  std::vector<float> predict(std::vector<int32_t> ids, int64_t known);
+
   // Goes forward slowly, to find the first unit whose output isn't finite in each of this rank's rows.
   struct Fault {
     int64_t place;  // of the row in the batch

@@ -108,7 +108,7 @@ void TrainingRun::record_launch(RunState state, bool fresh) const {
 }
 
 void TrainingRun::check_disk(int64_t step, bool fresh) {
-  SaveCounts saves{0, schedule_.saves_after(step)};
+  SaveCounts saves{.to_come = schedule_.saves_after(step), .logged_steps = schedule_.logs_after(step)};
   if (job_.config.loop.early_stopping_patience) saves.to_come = std::min<int64_t>(saves.to_come, 1);
   for (const checkpoint::Saved& saved : checkpoint::whole_checkpoints(job_.config.output_dir, manifest_.run.id))
     if (!fresh && saved.step <= step) ++(saved.requested ? saves.on_disk : saves.recovery_on_disk);

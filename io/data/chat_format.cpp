@@ -38,6 +38,10 @@ std::optional<jinja::Template> find_template(const fs::path& folder, const Json&
 
 }  // namespace
 
+bool has_chat_template(const fs::path& model_folder) {
+  return find_template(model_folder, read_if_present(model_folder / "tokenizer_config.json"), "default").has_value();
+}
+
 ChosenTemplate template_for(const DatasetConfig& dataset, const DataConfig& data, const fs::path& model_folder) {
   const bool has_own = !dataset.chat_template.empty() || !dataset.chat_template_jinja.empty();
   const std::string& text = has_own ? dataset.chat_template_jinja : data.chat_template_jinja;
@@ -49,10 +53,7 @@ ChosenTemplate template_for(const DatasetConfig& dataset, const DataConfig& data
   const bool is_fallback = name.starts_with(fallback);
   if (is_fallback) name.remove_prefix(fallback.size());
   ChosenTemplate named{named_template(name), fmt::format("chat_template {}", name)};
-  if (is_fallback && find_template(model_folder, read_if_present(model_folder / "tokenizer_config.json"), "default")) {
-    return {};
-  }
-  return named;
+  return is_fallback && has_chat_template(model_folder) ? ChosenTemplate() : named;
 }
 
 ChatFormat::ChatFormat(const fs::path& model_folder, const ChosenTemplate& chosen, const Tokenizer& tokenizer)

@@ -17,6 +17,8 @@ struct ChosenTemplate {
   std::string origin;  // for messages
 };
 
+bool has_chat_template(const fs::path& model_folder);
+
 // The data set's choice, or else that of the config. Refuses an unknown name.
 ChosenTemplate template_for(const DatasetConfig& dataset, const DataConfig& data, const fs::path& model_folder);
 

@@ -3,6 +3,7 @@
 #include <boost/program_options/options_description.hpp>
 #include <boost/program_options/parsers.hpp>
 #include <charconv>
+#include <ranges>
 #include <sstream>
 
 #include "io/error.h"
@@ -11,6 +12,9 @@ namespace ballast {
 namespace {
 
 namespace po = boost::program_options;
+
+constexpr Option device_option{"device", Option::Kind::value, "KIND",
+                               "cuda, cpu or simulated; otherwise cuda where there are GPUs"};
 
 po::options_description describe(const Syntax& syntax) {
   po::options_description options("options", 110);
@@ -51,7 +55,21 @@ Syntax doctor_syntax() {
           "",
           "check the devices, kernels and collectives, alone or on many ranks, and measure their rates",
           "mpirun -n 8 ballast doctor",
-          {{"device", Option::Kind::value, "KIND", "cuda, cpu or simulated; otherwise cuda where there are GPUs"}}};
+          {device_option}};
+}
+
+Syntax generate_syntax() {
+  using enum Option::Kind;
+  return {"generate",
+          "RUN",
+          "answer a prompt, greedily, with a run's result or with one of its checkpoints",
+          "ballast generate outputs/run --prompt 'Why is the sky blue?'",
+          {{"prompt", value, "TEXT", "it is put into the form that the run's first data set has"},
+           {"raw", flag, "", "continue the prompt as it stands"},
+           {"base", flag, "", "answer with the base model, for comparison"},
+           {"max-tokens", value, "N", "the longest answer; 128 otherwise"},
+           {"json", flag, "", "print JSON, with the tokens' ids"},
+           device_option}};
 }
 
 std::string help_text(const Syntax& syntax) {
@@ -74,12 +92,14 @@ Arguments::Arguments(const Syntax& syntax, const std::vector<std::string>& words
   } catch (const po::error& error) {
     refuse(error.what());
   }
+  std::vector<std::string_view> names;
+  for (const auto name : std::views::split(syntax.operand, ' ')) names.emplace_back(name.begin(), name.end());
   for (const po::option& option : parsed) {
     if (option.string_key.empty()) {
       if (syntax.operand.empty()) refuse(fmt::format("\"{}\" isn't an option", option.value.front()));
-      if (!operand_.empty())
-        refuse(fmt::format("takes one {}, and \"{}\" is a second", syntax.operand, option.value.front()));
-      operand_ = option.value.front();
+      if (operands_.size() == names.size())
+        refuse(fmt::format("takes one {}, and \"{}\" is a second", names.back(), option.value.front()));
+      if (!option.value.front().empty()) operands_.push_back(option.value.front());
       continue;
     }
     if (has(option.string_key) && !may_repeat(syntax, option.string_key))
@@ -87,7 +107,7 @@ Arguments::Arguments(const Syntax& syntax, const std::vector<std::string>& words
     std::vector<std::string>& values = values_[option.string_key];
     values.insert(values.end(), option.value.begin(), option.value.end());
   }
-  if (operand_.empty() && !syntax.operand.empty()) refuse(fmt::format("{} is missing", syntax.operand));
+  if (operands_.size() < names.size()) refuse(fmt::format("{} is missing", names[operands_.size()]));
 }
 
 std::optional<std::string> Arguments::text(const std::string& option) const {
@@ -105,8 +125,17 @@ std::optional<int> Arguments::count(const std::string& option) const {
   return number;
 }
 
+Auto<DeviceKind> Arguments::device() const {
+  const std::string asked = text("device").value_or("auto");
+  if (asked == "auto") return {};
+  if (asked == "cuda") return DeviceKind::cuda;
+  if (asked == "cpu") return DeviceKind::cpu;
+  if (asked == "simulated") return DeviceKind::simulated;
+  throw InputError("--device must be cuda, cpu or simulated, not \"{}\".", asked);
+}
+
 ConfigSource Arguments::config_source() const {
-  return {operand_, has("set") ? values_.at("set") : std::vector<std::string>(), has("retune")};
+  return {operand(), has("set") ? values_.at("set") : std::vector<std::string>(), has("retune")};
 }
 
 }  // namespace ballast

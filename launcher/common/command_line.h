@@ -23,7 +23,7 @@ constexpr Option fresh_option{"fresh", Option::Kind::flag, "", "move the run in 
 constexpr Option profile_option{"profile", Option::Kind::flag, "",
                                 "time the first steps' phases, into profile.json and trace.json"};
 
-// A command takes one path, unless its operand has no name, and options.
+// A command takes its operands, such as "MODEL DATA", and options.
 struct Syntax {
   std::string_view name;
   std::string_view operand;
@@ -37,6 +37,7 @@ Syntax config_syntax(std::string_view name, std::string_view summary, std::strin
                      std::vector<Option> options);
 Syntax train_syntax();
 Syntax doctor_syntax();
+Syntax generate_syntax();
 
 std::string help_text(const Syntax& syntax);
 
@@ -45,14 +46,15 @@ class Arguments {
   // Throws InputError.
   Arguments(const Syntax& syntax, const std::vector<std::string>& words);
 
-  const std::string& operand() const { return operand_; }
+  const std::string& operand(size_t index = 0) const { return operands_.at(index); }
   bool has(const std::string& option) const { return values_.contains(option); }
   std::optional<std::string> text(const std::string& option) const;
   std::optional<int> count(const std::string& option) const;  // from 1
+  Auto<DeviceKind> device() const;
   ConfigSource config_source() const;
 
  private:
-  std::string operand_;
+  std::vector<std::string> operands_;
   std::map<std::string, std::vector<std::string>> values_;
 };
 

@@ -1,4 +1,4 @@
-// The rank program, which `ballast train` and `ballast doctor` become.
+// The rank program, which `ballast train`, `doctor` and `generate` become.
 #include <thread>
 
 #include "io/host.h"
@@ -9,6 +9,7 @@
 #include "launcher/rank/heartbeat.h"
 #include "slurm/allocation.h"
 #include "trainer/doctor/doctor.h"
+#include "trainer/generate.h"
 #include "trainer/plan/machine.h"
 #include "trainer/training_run.h"
 
@@ -70,14 +71,30 @@ void warn_of_unused_cores() {
                  asked, allowed_cpus().size());
 }
 
-Config doctor_config(const Arguments& arguments) {
+ExitStatus run_doctor(const World& world, const std::vector<std::string>& words) {
   Config config{.file = "ballast doctor"};
-  const std::string asked = arguments.text("device").value_or("auto");
-  for (const DeviceKind kind : {DeviceKind::cuda, DeviceKind::cpu, DeviceKind::simulated})
-    if (name_of(kind) == asked) config.hardware.device = kind;
-  if (!config.hardware.device && asked != "auto")
-    throw InputError("--device must be cuda, cpu or simulated, not \"{}\".", asked);
-  return config;
+  world.agree([&] { config.hardware.device = Arguments(doctor_syntax(), words).device(); });
+  return doctor::examine(world, config);
+}
+
+ExitStatus run_generate(const World& world, const std::vector<std::string>& words) {
+  Question question;
+  bool as_json = false;
+  world.agree([&] {
+    const Arguments arguments(generate_syntax(), words);
+    if (arguments.text("prompt").value_or("").empty())
+      throw InputError("ballast generate: --prompt TEXT is missing. See `ballast generate --help`.");
+    question = {arguments.operand(),
+                *arguments.text("prompt"),
+                arguments.has("raw"),
+                arguments.has("base"),
+                arguments.count("max-tokens").value_or(128),
+                arguments.device()};
+    as_json = arguments.has("json");
+  });
+  const Answer answer = generate(world, question);
+  if (world.is_first()) fmt::print("{}\n", as_json ? answer.json() : log::printable(answer.text));
+  return ExitStatus::done;
 }
 
 LaunchRequest launch_request(const Arguments& arguments) {
@@ -108,11 +125,8 @@ ExitStatus run_command(std::string_view command, const std::vector<std::string>&
   warn_of_unused_cores();
   std::optional<TrainingRun> run;
   try {
-    if (command == "doctor") {
-      Config config;
-      world.agree([&] { config = doctor_config({doctor_syntax(), words}); });
-      return doctor::examine(world, config);
-    }
+    if (command == "doctor") return run_doctor(world, words);
+    if (command == "generate") return run_generate(world, words);
     std::optional<LaunchRequest> request;
     world.agree([&] { request = launch_request({train_syntax(), words}); });
     run.emplace(world, *request);

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 import yaml
@@ -62,6 +63,20 @@ def write_model(folder, family="llama", dtype=torch.float32, shard_size="1GB", *
         torch.nn.init.normal_(weight, mean=1.0 if is_scale else 0.0, std=min(0.15, weight.shape[-1] ** -0.5))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return Path(folder)
+
+
+def model_with_tokenizer(folder, family="llama", **changes):
+    """It has a token for each byte, and two more."""
+    vocabulary = {
+        token: at for at, token in enumerate(["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())])
+    }
+    bytewise = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bytewise.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    return write_model(folder, family, vocab_size=len(vocabulary), bos_token_id=0, eos_token_id=1, **changes)
 
 
 def random_sample(seed, length, prompt=0):

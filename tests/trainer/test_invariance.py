@@ -83,8 +83,8 @@ def test_8_bit_adamw_is_the_same_on_any_ranks(job):
 def waits():
     """Each place where the trainer makes a stream, or the host, wait for another."""
     for path in sorted((ROOT / "trainer").rglob("*.cpp")):
-        if path.parent.name == "doctor":
-            continue  # no step runs through it
+        if path.parent.name in ("doctor", "profile"):
+            continue  # no step depends on them
         for number, line in enumerate(path.read_text().splitlines(), 1):
             if re.search(r"device_?\.(wait|follow|synchronize)\(", line):
                 yield f"{path.relative_to(ROOT)}:{number}"

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import oracle
 import places
-from jobs import LORA, Job, Run, ballast, write_lines, write_model
+from jobs import LORA, Job, Run, ballast, model_with_tokenizer, write_lines
 
 SHAPES = places.ROOT / "configs/recipes/shapes"
 PYTHIA_12B = {"hidden_size": 5120, "intermediate_size": 20480, "num_attention_heads": 40, "num_hidden_layers": 36}
@@ -45,22 +45,6 @@ def real_shape(name, folder):
     return folder
 
 
-def model_with_tokenizer(folder, family="llama", **changes):
-    """It has a token for each byte, and two more."""
-    import tokenizers
-
-    vocabulary = {
-        token: at for at, token in enumerate(["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())])
-    }
-    bytewise = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    bytewise.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, bos_token="<s>", eos_token="</s>")
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
-    tokenizer.save_pretrained(folder)
-    return write_model(folder, family, vocab_size=len(vocabulary), bos_token_id=0, eos_token_id=1, **changes)
-
-
 def test_every_axolotl_file_plans_but_for_the_mixtral_and_trains(tmp_path):
     paths = sorted(places.sample("axolotl").glob("*.y*ml"))
     assert len(paths) > 10
@@ -83,6 +67,8 @@ def test_every_axolotl_file_plans_but_for_the_mixtral_and_trains(tmp_path):
         changes += [f"output_dir={folder / 'run'}", f"dataset_prepared_path={folder / 'prepared'}"]
         if "llama-3_instruct-lora" in path.name:  # whose template's tokens this tokenizer lacks
             changes.append("chat_template=tokenizer_default")
+        if "yi-" in path.name:  # whose special tokens would be new to it
+            changes.append("special_tokens=null")
         run = Run(folder / "run", ballast("train", path, *(word for change in changes for word in ("--set", change))))
         assert len(run.steps) == 2 and all(map(math.isfinite, run.curve)) and run.final.exists(), path
 

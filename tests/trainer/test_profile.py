@@ -81,8 +81,9 @@ def test_the_counts_grow_as_the_arithmetic_does(tmp_path):
         model = write_model(folder / "model", num_hidden_layers=layers)
         return counts_of(even_job(folder, model, length, prompt), sequence_len=400, mlp_tile_tokens=400, **changes)
 
-    base, deep, long, answers = counts(2), counts(20), counts(2, 400, 100), counts(2, prompt=39)
-    assert all(deep[name] <= 10 * base[name] and long[name] <= 10 * base[name] for name in base)
+    base, double, deep, long, answers = counts(2), counts(4), counts(20), counts(2, 400, 100), counts(2, prompt=39)
+    assert deep == {name: base[name] + 9 * (double[name] - base[name]) for name in base}
+    assert [name for name in base if long[name] > 10 * base[name]] == []
     assert base["matmul_flops"] - answers["matmul_flops"] == 2 * 29 * 6 * 211 * 42  # no head for unlabelled tokens
     many = counts(2, global_batch_size=8, wave_size=4)
     assert (many["gathered_bytes"], many["reduced_bytes"]) == (base["gathered_bytes"], base["reduced_bytes"])

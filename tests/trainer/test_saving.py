@@ -135,7 +135,9 @@ def test_pitfall_18_a_disk_that_is_too_small_is_said_before_step_1(job):
     assert refused.returncode == 3 and "save_total_limit" in refused.stderr and "step 1/" not in refused.stderr
     fitted = train_within(three_megabytes, save_total_limit=1, **every(2))
     assert fitted.returncode == 0 and "wasn't saved" not in fitted.stderr, fitted.stderr
-    for size, makes_them in (("1500k", False), ("2500k", True)):
+    chatty = train_within(three_megabytes, max_steps=5000)
+    assert chatty.returncode == 3 and "the logs 3.3 MiB" in chatty.stderr, chatty.stderr
+    for size, makes_them in (("1600k", False), ("2600k", True)):
         tight = train_within(three_megabytes.replace("3m", size), recovery_save_seconds=0.001, max_steps=300)
         assert tight.returncode == 0 and "wasn't saved" not in tight.stderr, tight.stderr
         assert (", for recovery" in tight.stderr) == makes_them != ("no room for recovery" in tight.stderr)

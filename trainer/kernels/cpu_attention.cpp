@@ -1,5 +1,6 @@
 // Attention on the CPU, for one sample and one key head at a time. Queries go in blocks, so the scores take memory in
 // proportion to a sample's length and not to its square, and those above the diagonal are mostly never computed.
+#include <array>
 #include <cmath>
 
 #include "trainer/kernels/cpu_kernels.h"
@@ -10,11 +11,10 @@
 namespace ballast {
 namespace {
 
-constexpr int64_t block = cpu_attention_block;
-
 // A dense fp32 matrix that a thread reuses.
 class Tile {
  public:
+  // The numbers stay, unless there are to be more than ever.
   float* resize(int64_t rows, int64_t columns) {
     rows_ = rows;
     columns_ = columns;
@@ -61,41 +61,84 @@ struct Tiles {
   Tile scores, d_scores;                // a block's rows, against the keys that any of them sees
 };
 
-struct Task {
+// Some tokens of some query heads that share a key head. It has a row for each head of each token, so that a product
+// has many rows, and yet few of its scores lie above the diagonal.
+struct Block {
   int64_t start;  // the sample's first token
-  int64_t length;
-  int64_t key_head;
-  int64_t first_head;  // of the queries
-  int64_t end_head;
+  int64_t first;  // this and `end` count from there
+  int64_t end;
+  int64_t first_head;
+  int64_t heads;
   int64_t head_size;
   int64_t window;
 
   int64_t first_key(int64_t token) const { return std::max<int64_t>(0, token + 1 - window); }
+  int64_t rows() const { return (end - first) * heads; }
 
   template <typename View>
-  View keys_of(View matrix) const {
-    return matrix.part(start, length, key_head * head_size, head_size);
+  View of(View matrix) const {
+    return matrix.part(start + first, end - first, first_head * head_size, heads * head_size);
   }
-  template <typename View>
-  View block_of(View matrix, int64_t head, int64_t first) const {
-    return matrix.part(start + first, std::min(block, length - first), head * head_size, head_size);
+  void load(ConstMatrix matrix, Tile& tile) const {
+    tile.load(of(matrix));
+    tile.resize(rows(), head_size);
+  }
+  void store(Tile& tile, Matrix matrix) const {
+    tile.resize(end - first, heads * head_size);
+    tile.store(of(matrix));
+  }
+
+  // Calls work(row, its first score, their count, its log sum) for each row.
+  template <typename View, typename Work>
+  void for_rows(View log_sums, const Work& work) const {
+    for (int64_t token = first, row = 0; token < end; ++token)
+      for (int64_t head = first_head; head < first_head + heads; ++head, ++row)
+        work(row, first_key(token) - first_key(first), token + 1 - first_key(token), log_sums.at(start + token, head));
   }
 };
 
-// A task has `heads` query heads, which share a key head.
-void for_tasks(ConstMatrix q, ConstMatrix k, const AttentionSpec& spec, int64_t heads,
+// One key head of one sample; or one of several `parts` of it, which take its blocks in turn.
+struct Task {
+  int64_t start;
+  int64_t length;
+  int64_t key_head;
+  int64_t group;  // query heads for each key head
+  int64_t part;
+  int64_t parts;
+  const AttentionSpec& spec;
+
+  template <typename View>
+  View keys_of(View matrix) const {
+    return matrix.part(start, length, key_head * spec.head_size, spec.head_size);
+  }
+
+  template <typename Work>
+  void for_blocks(const Work& work) const {
+    constexpr int64_t whole_vectors = 16;
+    int64_t heads = std::min(group, cpu_attention_block / whole_vectors);
+    while (group % heads != 0) --heads;
+    const int64_t tokens = std::min<int64_t>(128, cpu_attention_block / heads / whole_vectors * whole_vectors);
+    for (int64_t head = key_head * group; head < (key_head + 1) * group; head += heads)
+      for (int64_t first = part * tokens; first < length; first += parts * tokens)
+        work(Block{start, first, std::min(first + tokens, length), head, heads, spec.head_size,
+                   spec.window.value_or(length)});
+  }
+};
+
+void for_tasks(ConstMatrix q, ConstMatrix k, ConstMatrix v, const AttentionSpec& spec, int64_t parts,
                const std::function<void(const Task&, Tiles&)>& work) {
   const int64_t samples = std::ssize(spec.sample_edges) - 1;
   // By head first, so that each thread gets long samples and short ones.
-  aten::parallel_for(q.columns / spec.head_size / heads * samples, 1, [&](int64_t begin, int64_t end) {
+  aten::parallel_for(k.columns / spec.head_size * parts * samples, 1, [&](int64_t begin, int64_t end) {
     thread_local Tiles tiles;
     for (int64_t index = begin; index < end; ++index) {
       const int64_t start = spec.sample_edges[index % samples];
       const int64_t length = spec.sample_edges[index % samples + 1] - start;
-      const int64_t head = index / samples * heads;
-      work({start, length, head * k.columns / q.columns, head, head + heads, spec.head_size,
-            spec.window.value_or(length)},
-           tiles);
+      const Task task{start, length, index / samples / parts, q.columns / k.columns, index / samples % parts,
+                      parts, spec};
+      tiles.keys.load(task.keys_of(k));
+      tiles.values.load(task.keys_of(v));
+      work(task, tiles);
     }
   });
 }
@@ -104,27 +147,27 @@ void for_tasks(ConstMatrix q, ConstMatrix k, const AttentionSpec& spec, int64_t 
 
 void CpuKernels::attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y, Matrix log_sums, Bytes /*workspace*/,
                            const AttentionSpec& spec) {
-  for_tasks(q, k, spec, 1, [&](const Task& task, Tiles& tiles) {
-    tiles.keys.load(task.keys_of(k));
-    tiles.values.load(task.keys_of(v));
-    for (int64_t head = task.first_head; head < task.end_head; ++head) {
-      for (int64_t first = 0; first < task.length; first += block) {
-        const int64_t end = std::min(first + block, task.length);
-        const int64_t seen = task.first_key(first);
-        tiles.queries.load(task.block_of(q, head, first));
-        tiles.scores.set_product(tiles.queries.whole(), tiles.keys.rows(seen, end),
-                                 {.transpose_b = true, .scale = spec.scale});
-        for (int64_t token = first; token < end; ++token) {
-          const int64_t count = token + 1 - task.first_key(token);
-          float* scores = tiles.scores.zero_outside(token - first, task.first_key(token) - seen, count);
-          const float largest = vector::max(scores, count);
-          const float sum = vector::exponentiate(scores, largest, scores, count);
-          vector::affine(scores, 1 / sum, 0, scores, count);
-          *reinterpret_cast<float*>(log_sums.at(task.start + token, head)) = largest + std::log(sum);
-        }
-        gemm(tiles.scores.whole(), tiles.values.rows(seen, end), task.block_of(y, head, first), {});
-      }
-    }
+  const int64_t parts = std::min(aten::free_threads(), q.columns / k.columns);
+  for_tasks(q, k, v, spec, parts, [&](const Task& task, Tiles& tiles) {
+    task.for_blocks([&](const Block& block) {
+      const int64_t seen = block.first_key(block.first);
+      block.load(q, tiles.queries);
+      tiles.scores.set_product(tiles.queries.whole(), tiles.keys.rows(seen, block.end),
+                               {.transpose_b = true, .scale = spec.scale});
+      std::array<float, cpu_attention_block> sums;
+      block.for_rows(log_sums, [&](int64_t row, int64_t first, int64_t count, std::byte* log_sum) {
+        float* scores = tiles.scores.zero_outside(row, first, count);
+        const float largest = vector::max(scores, count);
+        sums[row] = vector::exponentiate(scores, largest, scores, count);
+        *reinterpret_cast<float*>(log_sum) = largest + std::log(sums[row]);
+      });
+      // The outputs are fewer to divide than the weights.
+      Tile& outputs = tiles.outputs;
+      outputs.set_product(tiles.scores.whole(), tiles.values.rows(seen, block.end), {});
+      for (int64_t row = 0; row < block.rows(); ++row)
+        vector::affine(outputs.row(row), 1 / sums[row], 0, outputs.row(row), spec.head_size);
+      block.store(outputs, y);
+    });
   });
 }
 
@@ -132,37 +175,27 @@ void CpuKernels::attention_backward(ConstMatrix q, ConstMatrix k, ConstMatrix v,
                                     ConstMatrix dy, Matrix dq, Matrix dk, Matrix dv, Bytes /*workspace*/,
                                     const AttentionSpec& spec) {
   // One task adds up all of a key head's gradient, so the order doesn't depend on the threads.
-  for_tasks(q, k, spec, q.columns / k.columns, [&](const Task& task, Tiles& tiles) {
-    tiles.keys.load(task.keys_of(k));
-    tiles.values.load(task.keys_of(v));
-    tiles.d_keys.zero(task.length, task.head_size);
-    tiles.d_values.zero(task.length, task.head_size);
-    for (int64_t head = task.first_head; head < task.end_head; ++head) {
-      for (int64_t first = 0; first < task.length; first += block) {
-        const int64_t end = std::min(first + block, task.length);
-        const int64_t seen = task.first_key(first);
-        tiles.queries.load(task.block_of(q, head, first));
-        tiles.outputs.load(task.block_of(y, head, first));
-        tiles.d_outputs.load(task.block_of(dy, head, first));
-        tiles.scores.set_product(tiles.queries.whole(), tiles.keys.rows(seen, end),
-                                 {.transpose_b = true, .scale = spec.scale});
-        tiles.d_scores.set_product(tiles.d_outputs.whole(), tiles.values.rows(seen, end), {.transpose_b = true});
-        for (int64_t token = first; token < end; ++token) {
-          const int64_t row = token - first;
-          const int64_t count = token + 1 - task.first_key(token);
-          float* weights = tiles.scores.zero_outside(row, task.first_key(token) - seen, count);
-          float* d_scores = tiles.d_scores.zero_outside(row, task.first_key(token) - seen, count);
-          const float log_sum = *reinterpret_cast<const float*>(log_sums.at(task.start + token, head));
-          const float expected = vector::dot(tiles.outputs.row(row), tiles.d_outputs.row(row), task.head_size);
-          vector::exponentiate(weights, log_sum, weights, count);
-          vector::affine(d_scores, 1, -expected, d_scores, count);
-          vector::multiply(d_scores, weights, d_scores, count);
-        }
-        tiles.d_values.add_transposed_product(seen, tiles.scores.whole(), tiles.d_outputs.whole(), 1);
-        tiles.d_keys.add_transposed_product(seen, tiles.d_scores.whole(), tiles.queries.whole(), spec.scale);
-        gemm(tiles.d_scores.whole(), tiles.keys.rows(seen, end), task.block_of(dq, head, first), {.scale = spec.scale});
-      }
-    }
+  for_tasks(q, k, v, spec, 1, [&](const Task& task, Tiles& tiles) {
+    tiles.d_keys.zero(task.length, spec.head_size);
+    tiles.d_values.zero(task.length, spec.head_size);
+    task.for_blocks([&](const Block& block) {
+      const int64_t seen = block.first_key(block.first);
+      block.load(q, tiles.queries);
+      block.load(y, tiles.outputs);
+      block.load(dy, tiles.d_outputs);
+      tiles.scores.set_product(tiles.queries.whole(), tiles.keys.rows(seen, block.end),
+                               {.transpose_b = true, .scale = spec.scale});
+      tiles.d_scores.set_product(tiles.d_outputs.whole(), tiles.values.rows(seen, block.end), {.transpose_b = true});
+      block.for_rows(log_sums, [&](int64_t row, int64_t first, int64_t count, const std::byte* log_sum) {
+        vector::softmax_backward(tiles.scores.zero_outside(row, first, count), *reinterpret_cast<const float*>(log_sum),
+                                 tiles.d_scores.zero_outside(row, first, count),
+                                 vector::dot(tiles.outputs.row(row), tiles.d_outputs.row(row), spec.head_size), count);
+      });
+      tiles.d_values.add_transposed_product(seen, tiles.scores.whole(), tiles.d_outputs.whole(), 1);
+      tiles.d_keys.add_transposed_product(seen, tiles.d_scores.whole(), tiles.queries.whole(), spec.scale);
+      tiles.outputs.set_product(tiles.d_scores.whole(), tiles.keys.rows(seen, block.end), {.scale = spec.scale});
+      block.store(tiles.outputs, dq);
+    });
     tiles.d_keys.store(task.keys_of(dk));
     tiles.d_values.store(task.keys_of(dv));
   });

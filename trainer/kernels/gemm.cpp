@@ -48,7 +48,9 @@ Scratch& scratch() {
   return memory[0];
 }
 
-const float* row_of(ConstMatrix matrix, int64_t row) { return reinterpret_cast<const float*>(matrix.at(row)); }
+HWY_INLINE const float* row_of(ConstMatrix matrix, int64_t row) {
+  return reinterpret_cast<const float*>(matrix.data) + row * matrix.stride;
+}
 
 // A part of `matrix`, or of its transpose.
 ConstMatrix part_of(ConstMatrix matrix, bool transposed, int64_t i, int64_t i_count, int64_t j, int64_t j_count) {
@@ -59,10 +61,29 @@ HWY_INLINE Vector load(const float* from, int64_t count) {
   return count >= lanes ? hn::LoadU(floats, from) : hn::LoadN(floats, from, static_cast<size_t>(count));
 }
 
+HWY_INLINE void store(Vector values, float* to, int64_t count) {
+  count >= lanes ? hn::StoreU(values, floats, to) : hn::StoreN(values, floats, to, static_cast<size_t>(count));
+}
+
+// A part of a matrix has short rows far apart, which the processor doesn't fetch ahead by itself.
+HWY_INLINE Vector load_and_fetch(const float* from, int64_t count, int64_t ahead) {
+  __builtin_prefetch(from + ahead, 0, 2);
+  return load(from, count);
+}
+
 // A dense fp32 copy.
 Matrix widened(ConstMatrix from, float* memory) {
-  for (int64_t row = 0; row < from.rows; ++row)
-    vector::widen(from.at(row), from.type, memory + row * from.columns, from.columns);
+  for (int64_t row = 0; row < from.rows; ++row) {
+    float* to = memory + row * from.columns;
+    if (from.type != NumberType::fp32) {
+      vector::widen(from.at(row), from.type, to, from.columns);
+      continue;
+    }
+    for (int64_t column = 0; column < from.columns; column += lanes) {
+      const int64_t left = from.columns - column;
+      store(load_and_fetch(row_of(from, row) + column, left, 16 * from.stride), to + column, left);
+    }
+  }
   return matrix_of(memory, from.rows, from.columns);
 }
 
@@ -78,7 +99,8 @@ void pack(ConstMatrix b, Scratch& memory) {
                                           : ConstMatrix(widened(b.row_range(row, 1), memory.band.data())),
                0);
     for (int64_t column = 0; column < b.columns; column += lanes)
-      hn::Store(load(from + column, b.columns - column), floats, place_in_panels(row, column, memory));
+      hn::Store(load_and_fetch(from + column, b.columns - column, 4 * b.stride), floats,
+                place_in_panels(row, column, memory));
   }
 }
 
@@ -105,7 +127,8 @@ void pack_transposed(ConstMatrix b, Scratch& memory) {
       std::array<Vector, lanes> square;
 #pragma GCC unroll 16
       for (int64_t i = 0; i < lanes; ++i)
-        square[i] = load(row_of(rows, std::min(i, rows.rows - 1)) + column, b.columns - column);
+        square[i] =
+            load_and_fetch(row_of(rows, std::min(i, rows.rows - 1)) + column, b.columns - column, lanes * rows.stride);
       transpose(square);
       float* to = place_in_panels(column, row, memory);
 #pragma GCC unroll 16
@@ -137,8 +160,7 @@ HWY_INLINE void write(const std::array<Vector, size>& sums, Tile c) {
     if (i / vectors >= c.rows) return;
     float* to = c.data + i / vectors * c.stride + i % vectors * lanes;
     const int64_t count = c.columns - i % vectors * lanes;
-    const Vector result = hn::MulAdd(sums[i], hn::Set(floats, c.scale), c.add ? load(to, count) : hn::Zero(floats));
-    count >= lanes ? hn::StoreU(result, floats, to) : hn::StoreN(result, floats, to, static_cast<size_t>(count));
+    store(hn::MulAdd(sums[i], hn::Set(floats, c.scale), c.add ? load(to, count) : hn::Zero(floats)), to, count);
   }
 }
 
@@ -154,6 +176,7 @@ HWY_NOINLINE void multiply_tile(const Strip& a, const float* panel, const Tile& 
     sums[i] = hn::Zero(floats);
     hwy::Prefetch(c.data + std::min(i / vectors, c.rows - 1) * c.stride + i % vectors * lanes);
   }
+#pragma GCC unroll 2
   for (int64_t k = 0; k < a.depth; ++k) {
 #pragma GCC unroll 24
     for (int64_t i = 0; i < strip_rows * vectors; ++i)

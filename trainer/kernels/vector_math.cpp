@@ -10,7 +10,6 @@
 #define HWY_TARGET_INCLUDE "trainer/kernels/vector_math.cpp"
 #include <hwy/foreach_target.h>  // before highway.h
 //
-#include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -53,10 +52,23 @@ HWY_INLINE void each(int64_t count, const Body& body) {
   if (first < size) body(Place<false>{first, size - first});
 }
 
-// Highway's Exp is defined only up to 104. Clamping by comparison lets a NaN through, so that it is noticed.
+// 2^n times Taylor's series of what is left. It is within 2 ulp from -87 to 88, 0 below, and level above, in half the
+// instructions of Highway's. Clamping by comparison lets a NaN through, so that it is noticed.
 HWY_INLINE Vector exp(Vector x) {
   const Vector bounded = hn::IfThenElse(hn::Gt(x, all(88)), all(88), x);
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::IfThenZeroElse(hn::Lt(x, all(-87)), hn::Exp(floats, bounded)));
+  // Adding this rounds to an integer, and leaves that in the lowest bits with an exponent's bias.
+  const Vector rounder = all(0x1.8p23F + 127);
+  const Vector biased = hn::MulAdd(bounded, all(std::numbers::log2e_v<float>), rounder);
+  const Vector n = biased - rounder;
+  constexpr float coarse_ln2 = 0.693359375F;  // whose product with n is exact
+  constexpr auto fine_ln2 = static_cast<float>(std::numbers::ln2 - coarse_ln2);
+  const Vector rest = hn::NegMulAdd(n, all(fine_ln2), hn::NegMulAdd(n, all(coarse_ln2), bounded));
+  Vector series = all(1.0F / 5040);
+#pragma GCC unroll 7
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
+    series = hn::MulAdd(series, rest, all(term));
+  const auto power = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<decltype(floats)>(), biased));
+  return hn::IfThenZeroElse(hn::Lt(x, all(-87)), series * hn::BitCast(floats, power));
 }
 
 HWY_INLINE Vector sigmoid(Vector x) { return all(1) / (all(1) + exp(hn::Neg(x))); }
@@ -157,6 +169,14 @@ float exponentiate(const float* x, float shift, float* y, int64_t count) {
     total += at.padded(value, 0);
   });
   return hn::ReduceSum(floats, total);
+}
+
+void softmax_backward(float* scores, float log_sum, float* gradient, float mean, int64_t count) {
+  each(count, [=](auto at) {
+    const Vector weight = exp(at.load(scores) - all(log_sum));
+    at.store((at.load(gradient) - all(mean)) * weight, gradient);
+    at.store(weight, scores);
+  });
 }
 
 void turn(float* a, float* b, const float* cosines, const float* sines, float direction, int64_t count) {
@@ -263,6 +283,9 @@ void add_product(const float* a, const float* b, float* y, int64_t count) {
 }
 float exponentiate(const float* x, float shift, float* y, int64_t count) {
   BALLAST_DISPATCH(exponentiate, x, shift, y, count);
+}
+void softmax_backward(float* scores, float log_sum, float* gradient, float mean, int64_t count) {
+  BALLAST_DISPATCH(softmax_backward, scores, log_sum, gradient, mean, count);
 }
 void turn(float* a, float* b, const float* cosines, const float* sines, float direction, int64_t count) {
   BALLAST_DISPATCH(turn, a, b, cosines, sines, direction, count);

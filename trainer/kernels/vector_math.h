@@ -26,6 +26,9 @@ void add_product(const float* a, const float* b, float* y, int64_t count);      
 // y = exp(x - shift). Returns the sum of y.
 float exponentiate(const float* x, float shift, float* y, int64_t count);
 
+// Replaces scores by their softmax, and the gradient of that by the scores' own. `mean` is the gradient's, so weighted.
+void softmax_backward(float* scores, float log_sum, float* gradient, float mean, int64_t count);
+
 // Turns each pair (a, b) by its angle, forwards if `direction` is 1 and backwards if it is -1.
 void turn(float* a, float* b, const float* cosines, const float* sines, float direction, int64_t count);
 

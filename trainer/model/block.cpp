@@ -16,7 +16,7 @@ Block::Block(RankState& rank, Layers& layers, int64_t block, const MicroBatch& b
       saved_index_(recomputed_ ? buffers_.queries.count - 1
                                : (block - rank.settings.recomputed_blocks) * buffers_.hidden.count + batch.index) {
   const auto saved = [&](const Buffer& buffer, int64_t columns) {
-    return rank.matrix(buffer, batch.tokens(), columns, saved_index_);
+    return from_start(buffer, columns).row_range(batch.earlier_tokens, batch.tokens());
   };
   queries_ = saved(buffers_.queries, model_.projections.query.outputs);
   keys_ = saved(buffers_.keys, model_.projections.key.outputs);
@@ -25,7 +25,12 @@ Block::Block(RankState& rank, Layers& layers, int64_t block, const MicroBatch& b
   raw_keys_ = tensors_.key_norm.weight ? saved(buffers_.raw_keys, keys_.columns) : keys_;
   attended_ = saved(buffers_.attended, queries_.columns);
   mlp_input_ = saved(buffers_.mlp_inputs, model_.hidden_size);
-  log_sums_ = {rank.memory.at(buffers_.log_sums, saved_index_), NumberType::fp32, batch.tokens(), model_.heads};
+  log_sums_ = {rank.memory.at(buffers_.log_sums, saved_index_), NumberType::fp32, batch.earlier_tokens + batch.tokens(),
+               model_.heads};
+}
+
+Matrix Block::from_start(const Buffer& buffer, int64_t columns) const {
+  return rank_.matrix(buffer, batch_.earlier_tokens + batch_.tokens(), columns, saved_index_);
 }
 
 void Block::rotate(Matrix queries, Matrix keys, bool backward) {
@@ -69,8 +74,9 @@ void Block::attend(ConstMatrix input) {
   layers_.norm(tensors_.attention_norm, input, normed);
   project(normed);
   rotate(queries_, keys_, false);
-  kernels_.attention(queries_, keys_, values_, attended_, log_sums_, rank_.memory[buffers_.attention_workspace],
-                     batch_.attention);
+  kernels_.attention(from_start(buffers_.queries, queries_.columns), from_start(buffers_.keys, keys_.columns),
+                     from_start(buffers_.values, keys_.columns), from_start(buffers_.attended, queries_.columns),
+                     log_sums_, rank_.memory[buffers_.attention_workspace], batch_.attention);
 }
 
 void Block::add_attention_output(Matrix to) {

@@ -21,6 +21,7 @@ class Block {
     Tokens tokens;
   };
 
+  Matrix from_start(const Buffer& buffer, int64_t columns) const;  // with the batch's earlier tokens
   void attend(ConstMatrix input);
   void project(ConstMatrix normed);
   Matrix by_head(Matrix heads) const;

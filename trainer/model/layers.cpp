@@ -7,7 +7,7 @@
 
 namespace ballast {
 
-Layers::Layers(RankState& rank, const GatheredWeights& weights, const Gradients& gradients)
+Layers::Layers(RankState& rank, const GatheredWeights& weights, Gradients& gradients)
     : rank_(rank),
       parameters_(rank.job.parameters),
       weights_(weights),
@@ -75,7 +75,7 @@ void Layers::multiply_back(TensorId weight, ConstMatrix dy, Matrix dx, Write wri
 
 void Layers::add_weight_gradient(TensorId weight, ConstMatrix x, ConstMatrix dy, float scale) {
   if (const Matrix gradient = gradients_.matrix(weight); !gradient.empty())
-    kernels_.matmul(dy, x, gradient, {.transpose_a = true, .scale = scale, .write = Write::add});
+    kernels_.matmul(dy, x, gradient, {.transpose_a = true, .scale = scale, .write = gradients_.take_write(weight)});
 }
 
 std::optional<DropoutSpec> Layers::dropout_of(const LinearTensors& linear, const Tokens& tokens, Write write) const {

@@ -21,7 +21,7 @@ struct Tokens {
 // pass adds to the gradients of those of its weights that are trained.
 class Layers {
  public:
-  Layers(RankState& rank, const GatheredWeights& weights, const Gradients& gradients);
+  Layers(RankState& rank, const GatheredWeights& weights, Gradients& gradients);
 
   void embed(const MicroBatch& batch);
   void embed_backward(const MicroBatch& batch);
@@ -49,7 +49,7 @@ class Layers {
   RankState& rank_;
   const Parameters& parameters_;
   const GatheredWeights& weights_;
-  const Gradients& gradients_;
+  Gradients& gradients_;
   Kernels& kernels_;
   NormSpec norm_spec_;
   float lora_scale_ = 0;

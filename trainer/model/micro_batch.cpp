@@ -11,6 +11,15 @@ int64_t count_labels(const Row& row) {
   return count;
 }
 
+MicroBatch MicroBatch::part(int64_t first, int64_t end) const {
+  MicroBatch it = *this;
+  for (Indices* array : {&it.ids, &it.positions, &it.dropout_keys}) *array = slice(*array, first, end - first);
+  it.hidden = hidden.row_range(first, end - first);
+  it.attention.sample_edges = {0, static_cast<int32_t>(end)};
+  it.earlier_tokens = first;
+  return it;
+}
+
 std::vector<MicroBatch> TokenFeed::send(std::span<const PlacedRow> rows, int64_t rows_each,
                                         std::optional<uint64_t> dropout_seed) {
   rank_.device.synchronize(sent_);  // the last wave's copies read the same staging memory

@@ -16,6 +16,8 @@ struct PlacedRow {
 // Rows end to end with no padding, as the device sees them.
 struct MicroBatch {
   int64_t tokens() const { return std::ssize(ids); }
+  // The tokens from `first` to `end` of its only sample, for a forward pass that follows one over those before.
+  MicroBatch part(int64_t first, int64_t end) const;
 
   int64_t index = 0;  // in its wave
   Indices ids;
@@ -26,6 +28,7 @@ struct MicroBatch {
   AttentionSpec attention;
   Matrix hidden;                         // on the way back, its gradient
   std::optional<uint64_t> dropout_seed;  // none in evaluation
+  int64_t earlier_tokens = 0;            // of a part
 };
 
 // The tokens that the loss counts. A sample's first is never predicted.

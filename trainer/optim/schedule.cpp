@@ -64,6 +64,10 @@ bool Schedule::is_due(const Interval& interval, int64_t step) const {
   return !interval.never && (step == total_steps_ || times_due(interval, step) > times_due(interval, step - 1));
 }
 
+int64_t Schedule::logs_after(int64_t step) const {
+  return times_due(loop_.logging, total_steps_) - times_due(loop_.logging, step);
+}
+
 int64_t Schedule::saves_after(int64_t step) const {
   return step >= total_steps_ ? 0 : times_due(loop_.saving, total_steps_ - 1) - times_due(loop_.saving, step) + 1;
 }

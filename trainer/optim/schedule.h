@@ -19,6 +19,7 @@ class Schedule {
   bool logs(int64_t step) const { return is_due(loop_.logging, step); }
   bool evaluates(int64_t step) const { return is_due(loop_.evaluation, step); }
   bool saves(int64_t step) const { return step == total_steps_ || is_due(loop_.saving, step); }
+  int64_t logs_after(int64_t step) const;
   int64_t saves_after(int64_t step) const;
 
  private:

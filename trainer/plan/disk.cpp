@@ -53,19 +53,22 @@ int64_t check_disk_space(const Job& job, const Plan& plan, SaveCounts saves) {
   const int64_t at_peak =
       std::clamp<int64_t>(limit + 1 - saves.on_disk, std::min<int64_t>(1, saves.to_come), saves.to_come);
   const int64_t at_end = saves.to_come == 0 ? 0 : std::min(all, limit) - saves.on_disk;
-  const int64_t certain = std::max(at_peak * needs.each_bytes, at_end * needs.each_bytes + needs.final_bytes);
+  // A logged step adds to metrics.jsonl, train.log and TensorBoard's file.
+  const int64_t logs = saves.logged_steps * (job.config.loop.use_tensorboard ? 700 : 400);
+  const int64_t certain = logs + std::max(at_peak * needs.each_bytes, at_end * needs.each_bytes + needs.final_bytes);
   if (*free < certain)
     throw Error(
         ExitStatus::does_not_fit,
-        fmt::format("{} has {} free, and this run needs {}: a checkpoint takes {}, and the result {}. Free some "
-                    "space, keep fewer saves with save_total_limit, or choose another output_dir.",
-                    text_of(folder), format_bytes(*free), format_bytes(certain), format_bytes(needs.each_bytes),
-                    format_bytes(needs.final_bytes)));
+        fmt::format(
+            "{} has {} free, and this run needs {}: a checkpoint takes {}, the result {}, and the logs {}. Free some "
+            "space, keep fewer saves with save_total_limit, or choose another output_dir.",
+            text_of(folder), format_bytes(*free), format_bytes(certain), format_bytes(needs.each_bytes),
+            format_bytes(needs.final_bytes), format_bytes(logs)));
   // Saves by time, and the best, may come on top of those that are certain.
   const LoopConfig& loop = job.config.loop;
   const bool may_reach_limit = loop.save_seconds || (loop.early_stopping_patience && !loop.saving.never);
   const int64_t by_request =
-      may_reach_limit ? std::max(certain, (limit + 1 - saves.on_disk) * needs.each_bytes) : certain;
+      may_reach_limit ? std::max(certain, logs + (limit + 1 - saves.on_disk) * needs.each_bytes) : certain;
   const int64_t best = job.config.data.has_validation() ? 1 : 0;
   const int64_t spare = (*free - by_request) / needs.each_bytes + saves.recovery_on_disk - best;
   if (spare < 1 && loop.recovery_save_seconds > 0 && saves.to_come > 0)

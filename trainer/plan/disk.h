@@ -20,10 +20,11 @@ struct SaveCounts {
   int64_t on_disk = 0;  // of those that the user asked for
   int64_t to_come = 0;  // of those, at least
   int64_t recovery_on_disk = 0;
+  int64_t logged_steps = 0;  // still to come
 };
 
-// Throws an Error with the status does_not_fit if output_dir's file system can't hold those saves and the result.
-// Returns how many recovery saves can be kept beside them.
+// Throws an Error with the status does_not_fit if output_dir's file system can't hold those saves, the logs and the
+// result. Returns how many recovery saves can be kept beside them.
 int64_t check_disk_space(const Job& job, const Plan& plan, SaveCounts saves);
 
 // The same for a limit on the size of this process's files.

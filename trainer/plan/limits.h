@@ -7,7 +7,7 @@ namespace ballast {
 
 constexpr int64_t buffer_alignment = 256;
 constexpr int64_t staging_bytes = int64_t{4} << 20;  // loading and saving move this much at a time
-constexpr int64_t cpu_attention_block = 128;         // queries whose scores a thread holds at once
+constexpr int64_t cpu_attention_block = 192;         // queries whose scores a thread holds at once
 
 // On a GPU, outside the arena.
 constexpr int64_t cuda_context_bytes = int64_t{640} << 20;

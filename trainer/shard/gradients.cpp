@@ -25,16 +25,37 @@ Bytes Gradients::own_part_of(const Shard& shard) const {
   return slice(whole_of(shard), shard.range.first * float_bytes, shard.range.count * float_bytes);
 }
 
-void Gradients::begin(int unit, WavePosition wave) {
+void Gradients::clear(const Shard& shard, Stream stream, bool spares_matrices) {
+  const Bytes whole = whole_of(shard);
+  int64_t done = 0;
+  const auto zero_up_to = [&](int64_t end) {
+    if (end > done) rank_.device.zero(stream, slice(whole, done, end - done));
+  };
+  for (const Tensor& tensor : shard.segment.tensors) {
+    // An adapter's are so small that one call for them all is cheaper.
+    if (!spares_matrices || tensor.role != Tensor::Role::base || tensor.shape.size() != 2) continue;
+    zero_up_to(tensor.offset * float_bytes);
+    done = (tensor.offset + tensor.elements()) * float_bytes;
+    unwritten_.push_back(&tensor);
+  }
+  zero_up_to(std::ssize(whole));
+}
+
+Write Gradients::take_write(TensorId id) {
+  return std::erase(unwritten_, &rank_.job.parameters[id]) > 0 ? Write::replace : Write::add;
+}
+
+void Gradients::begin(int unit, WavePosition wave, bool has_rows) {
   const Shard* shard = trainable_shard(unit);
   if (shard == nullptr) return;
   Device& device = rank_.device;
+  const bool spares_matrices = has_rows && wave.first && rank_.job.parameters.is_block(unit);
   if (sums_in_place(*shard)) {
-    if (wave.first) device.zero(Stream::compute, whole_of(*shard));
+    if (wave.first) clear(*shard, Stream::compute, spares_matrices);
     return;
   }
   device.wait(Stream::upload, slot_released(unit));  // the slot's last unit may still be on its way out
-  device.zero(Stream::upload, whole_of(*shard));
+  clear(*shard, Stream::upload, spares_matrices);
   // Starting from the earlier waves' sum lets the reduction do the adding, wherever the shard is kept.
   if (!wave.first) device.copy(Stream::upload, rank_.memory[shard->buffers.gradient], own_part_of(*shard));
   device.follow(Stream::compute, Stream::upload);
@@ -44,6 +65,7 @@ void Gradients::reduce(int unit, WavePosition wave) {
   Shard* shard = trainable_shard(unit);
   if (shard == nullptr) return;
   Device& device = rank_.device;
+  if (!unwritten_.empty()) throw std::logic_error("a weight's gradient was never written");
   const auto whole = as_span<float>(whole_of(*shard));
   device.follow(Stream::network, Stream::compute);
   // Replicas keep their own sums until the last wave, so only that one crosses between them.

@@ -15,21 +15,26 @@ class Gradients {
  public:
   explicit Gradients(RankState& rank);
 
-  // From here until `reduce`, the compute stream may add to the unit's gradients.
-  void begin(int unit, WavePosition wave);
+  // From here until `reduce`, the compute stream may add to the unit's gradients. If the rank `has_rows`, a block's
+  // matrices are left for their first product to replace.
+  void begin(int unit, WavePosition wave, bool has_rows);
   void reduce(int unit, WavePosition wave);
 
   // Empty for a tensor that is frozen, or that the model doesn't have.
   Matrix matrix(TensorId id) const;
+  // How the product that is about to be written to that matrix must write.
+  Write take_write(TensorId id);
 
  private:
   Shard* trainable_shard(int unit) const;
+  void clear(const Shard& shard, Stream stream, bool spares_matrices);
   Bytes whole_of(const Shard& shard) const;
   Bytes own_part_of(const Shard& shard) const;
   Event& slot_released(int unit) { return released_[rank_.buffers.state.gradient_slot[unit]]; }
 
   RankState& rank_;
   std::vector<Event> released_;  // for each slot
+  std::vector<const Tensor*> unwritten_;
 };
 
 }  // namespace ballast

@@ -1,0 +1,43 @@
+#include "io/data/prompt.h"
+
+#include <nlohmann/json.hpp>
+
+#include "io/data/chat_format.h"
+#include "io/data/conversation.h"
+#include "io/data/encoder.h"
+
+namespace ballast {
+
+std::vector<int32_t> prompt_ids(const std::string& text, bool raw, const DataConfig& data, const fs::path& model_folder,
+                                const Tokenizer& tokenizer, int64_t vocab_size) {
+  using Type = DatasetConfig::Type;
+  const DatasetConfig& dataset = data.datasets.at(0);
+  // Tokens made elsewhere were most likely made with the model's own template.
+  const bool is_tokens = dataset.type == Type::pretokenized;
+  if (!raw && (holds_conversations(dataset) || (is_tokens && has_chat_template(model_folder)))) {
+    const ChatFormat format(model_folder, template_for(dataset, data, model_folder), tokenizer);
+    const Json messages = Json::array({{{"role", "user"}, {"content", text}}});
+    return ids_of(tokenizer.encode(format.render(messages, nullptr, true).text, false), tokenizer, vocab_size);
+  }
+  if (raw || is_tokens || dataset.type == Type::completion)
+    return ids_of(tokenizer.encode(text, true), tokenizer, vocab_size);
+
+  // A record with an empty response is its prompt alone.
+  const PromptFormat& own = dataset.prompt;
+  Json record;
+  record[own.field_instruction.empty() ? "instruction" : own.field_instruction] = text;
+  record[!own.field_output.empty() ? own.field_output : (dataset.type == Type::dolly ? "response" : "output")] = "";
+  return instruction_encoder(dataset, data, tokenizer, vocab_size)(record).ids;
+}
+
+std::vector<int32_t> stop_ids(const fs::path& model_folder) {
+  const fs::path own = model_folder / "generation_config.json";
+  const Json listed =
+      read_json_object(fs::exists(own) ? own : model_folder / "config.json").value("eos_token_id", Json());
+  std::vector<int32_t> ids;
+  for (const Json& id : listed)  // of which a lone number is one
+    if (id.is_number_integer()) ids.push_back(id);
+  return ids;
+}
+
+}  // namespace ballast

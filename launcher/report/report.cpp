@@ -1,0 +1,139 @@
+#include "launcher/report/report.h"
+
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/run_folder.h"
+#include "checkpoint/start.h"
+#include "io/metrics.h"
+#include "io/progress.h"
+#include "launcher/report/chart.h"
+#include "launcher/status.h"
+
+namespace ballast {
+namespace {
+
+using html::escaped;
+using html::Mark;
+
+constexpr std::string_view page_start = R"(<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+:root { color-scheme: light dark; --line: #2a78d6; --restart: #d6452a; --checkpoint: #1b9e6b; --faint: #8884; }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; }
+h1, td { overflow-wrap: anywhere; } h1 { font-size: 1.5em; } h2 { font-size: 1.15em; margin-top: 1.8em; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr)); gap: 1.2em; }
+figure { margin: 0; } figcaption { font-weight: 600; } figcaption span { font-weight: 400; opacity: .7; }
+svg text { font-size: 12px; fill: currentColor; opacity: .7; } circle { fill: var(--line); }
+polyline { fill: none; stroke: var(--line); stroke-width: 1.6; } .range { stroke: var(--line); opacity: .25; }
+.grid { stroke: var(--faint); } .restart { color: var(--restart); } .checkpoint { color: var(--checkpoint); }
+path.restart, path.checkpoint { stroke: currentColor; stroke-width: 1.5; } path.checkpoint { stroke-dasharray: 2 4; }
+table { border-collapse: collapse; } th, td { text-align: left; padding: .25em 1.5em .25em 0; vertical-align: top; }
+tr { border-bottom: 1px solid var(--faint); } td:first-child { white-space: nowrap; }
+.memory { width: 12em; }
+</style>
+)";
+
+std::string row_of(std::initializer_list<std::string> cells, std::string_view tag = "td") {
+  std::string row = "<tr>";
+  for (const std::string& cell : cells) row += fmt::format("<{0}>{1}</{0}>", tag, cell);
+  return row + "</tr>\n";
+}
+
+std::string text_in(const Json& value) { return escaped(value.is_string() ? value.get<std::string>() : value.dump()); }
+
+std::string overview(const Json& status, const std::optional<checkpoint::Start>& newest) {
+  std::string rows;
+  if (newest) rows += row_of({"Model", escaped(newest->manifest.run.base_model)});
+  for (const auto& [label, key] : {std::pair("State", "state"),
+                                   {"Error", "error"},
+                                   {"Step", "step"},
+                                   {"Steps in all", "total_steps"},
+                                   {"Ranks", "ranks"},
+                                   {"Slurm job", "slurm_job"}})
+    if (!status[key].is_null()) rows += row_of({label, text_in(status[key])});
+  return "<table>" + rows + "</table>\n";
+}
+
+std::vector<Mark> marks_of(const fs::path& folder, const Json& status, const std::optional<checkpoint::Start>& newest) {
+  std::vector<Mark> marks;
+  if (newest)
+    for (const checkpoint::Saved& saved : checkpoint::whole_checkpoints(folder, newest->manifest.run.id))
+      marks.push_back(
+          {saved.step, "checkpoint", text_of(saved.path.filename()) + (saved.requested ? "" : ", for recovery")});
+  for (const Json& restart : status["restarts"])
+    marks.push_back({restart["step"], "restart",
+                     fmt::format("{}: {}", restart["time"].get<std::string>(), restart["cause"].get<std::string>())});
+  std::ranges::stable_sort(marks, {}, &Mark::step);
+  return marks;
+}
+
+std::string charts(const fs::path& folder, int64_t last_step, const std::vector<Mark>& marks) {
+  constexpr std::array<std::pair<const char*, const char*>, 6> shown{{{"loss", "Loss"},
+                                                                      {"eval_loss", "Evaluation loss"},
+                                                                      {"learning_rate", "Learning rate"},
+                                                                      {"grad_norm", "Gradient norm"},
+                                                                      {"tokens_per_second", "Tokens a second"},
+                                                                      {"token_accuracy", "Token accuracy"}}};
+  std::map<std::string, std::vector<html::Point>> series;
+  for_metrics(folder, [&](const Json& line) {
+    last_step = std::max<int64_t>(last_step, line["step"]);
+    for (const auto& [key, title] : shown)
+      if (line.contains(key) && line[key].is_number()) series[key].push_back({line["step"], line[key]});
+  });
+  std::string figures;
+  for (const auto& [key, title] : shown) figures += html::chart(title, series[key], last_step, marks);
+  return R"(<h2>By step</h2><p>Lines mark <span class="restart">restarts</span> and, dotted, the )"
+         R"(<span class="checkpoint">checkpoints</span> that are kept.</p><div class="charts">)" +
+         figures + "</div>\n";
+}
+
+std::string time_line(const std::vector<Mark>& marks) {
+  std::string rows;
+  for (const Mark& mark : marks)
+    rows += row_of(
+        {std::to_string(mark.step), fmt::format(R"(<span class="{0}">{0}</span>)", mark.kind), escaped(mark.text)});
+  return "<h2>Time line</h2>" + (rows.empty() ? "<p>No checkpoint or restart yet.</p>"
+                                              : "<table>" + row_of({"Step", "What", ""}, "th") + rows + "</table>");
+}
+
+std::string memory(const fs::path& folder) {
+  const fs::path file = folder / "summary.json";
+  const Json ranks = fs::exists(file) ? read_json_object(file).value("ranks", Json::array()) : Json::array();
+  if (ranks.empty()) return "<h2>Memory</h2><p>The ranks report their peaks when the run ends or is stopped.</p>\n";
+  std::string rows = row_of({"Rank", "Device: peak of planned", "", "Host: peak of planned", ""}, "th");
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    const auto bytes = [&](std::string_view kind, std::string_view place) {
+      return ranks[rank].value(fmt::format("{}_{}_bytes", kind, place), int64_t{0});
+    };
+    const auto figures = [&](std::string_view place) {
+      return fmt::format("{} of {}", format_bytes(bytes("peak", place)), format_bytes(bytes("planned", place)));
+    };
+    const auto bar = [&](std::string_view place) {
+      return fmt::format(R"(<progress class="memory" value="{}" max="{}"></progress>)", bytes("peak", place),
+                         bytes("planned", place));
+    };
+    rows += row_of({std::to_string(rank), figures("device"), bar("device"), figures("host"), bar("host")});
+  }
+  return "<h2>Memory</h2><table>" + rows + "</table>\n";
+}
+
+}  // namespace
+
+ExitStatus report(const Arguments& arguments) {
+  const fs::path folder = arguments.operand();
+  const fs::path output = arguments.text("output").value_or(folder / "report.html");
+  if (std::error_code absent; output.extension() != ".html" && fs::exists(output, absent))
+    throw InputError("{} exists, and isn't an .html file. Name another.", text_of(output));
+  const Json status = describe_run_at(folder);
+  const std::optional<checkpoint::Start> newest = checkpoint::newest_in(folder);
+  const std::vector<Mark> marks = marks_of(folder, status, newest);
+  const int64_t last_step = std::max(status["step"].get<int64_t>(), marks.empty() ? 0 : marks.back().step);
+  write_atomically(output, fmt::format("{0}<title>{1}</title>\n<h1>{1}</h1>\n{2}{3}{4}{5}</html>\n", page_start,
+                                       escaped(text_of(fs::canonical(folder).filename())), overview(status, newest),
+                                       charts(folder, last_step, marks), memory(folder), time_line(marks)));
+  fmt::print("{}\n", text_of(output));
+  return ExitStatus::done;
+}
+
+}  // namespace ballast

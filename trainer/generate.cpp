@@ -1,0 +1,159 @@
+#include "trainer/generate.h"
+
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/claim.h"
+#include "checkpoint/reader.h"
+#include "checkpoint/start.h"
+#include "io/data/prompt.h"
+#include "io/json.h"
+#include "io/log.h"
+#include "io/progress.h"
+#include "trainer/inputs.h"
+#include "trainer/kernels/aten.h"
+#include "trainer/passes.h"
+#include "trainer/shard/load.h"
+
+namespace ballast {
+namespace {
+
+Config config_of(const fs::path& checkpoint) {
+  return load_config({.file = checkpoint / "config.yaml", .is_quiet = true}, ConfigUse::plan);
+}
+
+// Of a run, the one that final/ is made from, or would be now.
+fs::path choose_checkpoint(const fs::path& path) {
+  fs::path last = checkpoint::checkpoints_at(path).front();
+  const std::optional<checkpoint::Start> newest = checkpoint::newest_in(path);
+  if (!newest) return last;
+  if (!config_of(newest->checkpoint).loop.load_best_model_at_end) return newest->checkpoint;
+  const std::vector<checkpoint::Saved> saved = checkpoint::whole_checkpoints(path, newest->manifest.run.id);
+  const checkpoint::Saved* best = checkpoint::best_of(saved);
+  return best != nullptr ? best->path : newest->checkpoint;
+}
+
+// A checkpoint's weights, over those of its base model where it has only an adapter.
+class TrainedModel {
+ public:
+  TrainedModel(const fs::path& checkpoint, const Question& question)
+      : mark_(checkpoint), reader_(checkpoint), config_(config_of(checkpoint)) {
+    for (const std::string& name : reader_.attachment_names()) reader_.attachment(name);  // which checks it
+    const checkpoint::RunInfo& run = reader_.manifest().run;
+    if (!question.to_base_model)
+      for (const checkpoint::TensorInfo& tensor : run.tensors) trained_.insert(tensor.name);
+    needs_base_ = question.to_base_model || config_.lora;
+    // An adapter with no targets leaves every weight frozen, so the plan has no room for training them.
+    if (question.to_base_model || !config_.lora) config_.lora = LoraConfig();
+    config_.lora->start_from.clear();
+    config_.base_model = run.base_model;
+    config_.revision_of_model = run.base_revision;
+    config_.hardware = {.device = question.device};
+    config_.precision.reset();
+  }
+
+  const Config& config() const { return config_; }
+  fs::path folder() const { return reader_.folder() / "model"; }
+
+  Job open(int64_t tokens, const Hardware& hardware) {
+    config_.data.sequence_len = tokens;
+    config_.loop.global_batch_size = hardware.rank_count();
+    // What training keeps for its backward pass serves as the cache of keys and values.
+    config_.tuning = {.gradient_checkpointing = false, .batch_shares = std::vector<double>(hardware.ranks.size(), 1)};
+    Architecture model = needs_base_ ? open_base() : read_architecture(folder(), tokens);
+    if (!needs_base_) model.weight_type = NumberType::fp32;  // as the checkpoint's masters are
+    Job job(config_, std::move(model), hardware);
+    if (base_) base_->check(job);
+    return job;
+  }
+
+  void read(const Job& job, const Tensor& tensor, int64_t first, std::span<float> into) {
+    if (base_ && !trained_.contains(tensor.name)) return base_->read(job, tensor, first, into);
+    reader_.read(tensor.name, checkpoint::weight_field, first, std::as_writable_bytes(into));
+  }
+
+ private:
+  Architecture open_base() {
+    const ModelSources sources = fetch_model(config_, hub::Parts::weights);
+    Architecture model = describe_model(config_, sources);
+    model.weight_type = base_.emplace(sources, model).base_type();
+    if (base_->base().fingerprint() != reader_.manifest().run.base_fingerprint)
+      throw InputError("{} no longer holds the weights that {} was trained on. Restore them.", config_.base_model,
+                       text_of(reader_.folder()));
+    return model;
+  }
+
+  checkpoint::ReadingMark mark_;
+  checkpoint::Reader reader_;
+  Config config_;
+  bool needs_base_ = false;
+  std::set<std::string> trained_;
+  std::optional<InitialWeights> base_;
+};
+
+// Returns whether the model ended its answer by itself.
+bool decode(RankState& rank, const std::vector<int32_t>& stops, Answer& answer) {
+  const RowSplit one_row_each{rank.plan.division->batch_shares, 1};
+  Passes passes(rank, one_row_each);
+  std::vector<int32_t> ids = answer.prompt_ids;
+  for (int64_t known = 0; std::ssize(ids) < rank.job.config.data.sequence_len; known = std::ssize(ids) - 1) {
+    const std::vector<float> logits = passes.predict(ids, known);
+    rank.world.agree([&] {
+      if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); }))
+        throw Failure("The model's output isn't finite. Try --device cpu, which computes in fp32.");
+    });
+    // Unlike GPUs may differ over a near tie.
+    const auto own = std::ranges::max_element(logits) - logits.begin();
+    ids.push_back(std::stoi(rank.world.broadcast(std::to_string(own))));
+    answer.ids.push_back(ids.back());
+    if (std::ranges::count(stops, ids.back()) > 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::string Answer::json() const { return Json{{"prompt_ids", prompt_ids}, {"ids", ids}, {"text", text}}.dump(); }
+
+Answer generate(const World& world, const Question& question) {
+  fs::path checkpoint;
+  world.on_first([&] { checkpoint = choose_checkpoint(question.run); });
+  checkpoint = world.broadcast(checkpoint);
+  std::optional<TrainedModel> model;
+  std::optional<Tokenizer> tokenizer;
+  Answer answer;
+  world.agree([&] {
+    const fs::path folder = model.emplace(checkpoint, question).folder();
+    tokenizer = Tokenizer::of_model(folder);
+    answer.prompt_ids = prompt_ids(question.prompt, question.raw, model->config().data, folder, *tokenizer,
+                                   read_architecture(folder, 1).vocab_size);
+    if (answer.prompt_ids.empty()) throw InputError("--prompt has no tokens. Give another.");
+  });
+
+  const Survey survey(world, model->config());
+  std::optional<Job> job;
+  std::optional<Plan> plan;
+  std::unique_ptr<Device> device;
+  world.agree([&] {
+    job.emplace(model->open(std::ssize(answer.prompt_ids) + question.max_tokens, survey.hardware));
+    if (!plan.emplace(make_plan(*job)).fits())
+      throw Error(ExitStatus::does_not_fit,
+                  fmt::format("The model doesn't fit here, by {}. Lower --max-tokens, or share it between more ranks "
+                              "with `mpirun -n N ballast generate`.",
+                              format_bytes(std::max(plan->device_shortfall, plan->host_shortfall))));
+    const DeviceSetup setup = survey.setup_of(world.rank(), job->config);
+    aten::set_thread_count(setup.hardware.threads);
+    device = make_device(setup);
+  });
+  RankState rank(world, *job, *plan, *device);
+  for (const bool trainable : {true, false})
+    load_shards(rank, trainable, [&](const Tensor& tensor, int64_t first, std::span<float> into) {
+      model->read(*job, tensor, first, into);
+    });
+
+  const bool has_ended = decode(rank, stop_ids(model->folder()), answer);
+  answer.text = tokenizer->decode(std::span(answer.ids).first(answer.ids.size() - (has_ended ? 1 : 0)));
+  if (!has_ended) log::info("The answer was cut at {} tokens, which --max-tokens sets", question.max_tokens);
+  return answer;
+}
+
+}  // namespace ballast
