@@ -61,7 +61,7 @@ def compare_steps(bench: Bench, lora: bool, speed: float, share: float, memory: 
         line = f"{describe(name, figures)}: {figures.step / own.step:.2f} times Ballast's step"
         bench.report(f"{line}, from the same loss", abs(figures.losses[0] / own.losses[0] - 1) < 1e-4)
     ratio = min(theirs[peer].step for peer in peers.NAMES) / own.step
-    bench.report(f"{ratio:.2f} times as fast as the faster peer as installed; the target is {speed}", ratio >= speed)
+    bench.report(f"{ratio:.2f} times the faster peer's speed, heap not kept; the target is {speed}", ratio >= speed)
     ratio = own.peak_bytes / min(theirs[peer].peak_bytes for peer in peers.NAMES)
     bench.report(f"{ratio:.2f} of the leaner peer's memory; the target is {memory}", ratio <= memory)
     rates = [statistics.median(step["model_flops_per_second"] for step in run.steps[1:]) / 2 for run in runs]
@@ -82,35 +82,38 @@ def lora(bench: Bench) -> None:
 
 
 def pack(samples: list[Any], path: Path) -> int:
-    """Longest first, each into the first row with room. Returns the number of rows."""
+    """In order, as Ballast does without shuffling. Returns the number of rows."""
     rows: list[dict[str, list[int]]] = []
-    for sample in sorted(samples, key=lambda sample: -len(sample["input_ids"])):
+    for sample in samples:
         length = len(sample["input_ids"])
-        row = next((row for row in rows if len(row["input_ids"]) + length <= ROW_TOKENS), None)
-        if row is None:
-            rows.append(row := {"input_ids": [], "labels": [], "position_ids": []})
-        row["input_ids"] += sample["input_ids"]
-        row["labels"] += sample["labels"]
-        row["position_ids"] += range(length)
+        if not rows or len(rows[-1]["input_ids"]) + length > ROW_TOKENS:
+            rows.append({"input_ids": [], "labels": [], "position_ids": []})
+        rows[-1]["input_ids"] += sample["input_ids"]
+        rows[-1]["labels"] += sample["labels"]
+        rows[-1]["position_ids"] += range(length)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return len(rows)
 
 
 def chat(bench: Bench) -> None:
     """an epoch of LoRA on conversations, trained on the answers: 2 ranks, a packed row of 512 tokens each"""
-    samples, rows = bench.folder / "samples.jsonl", bench.folder / "rows.jsonl"
+    samples, rows, source = bench.folder / "samples.jsonl", bench.folder / "rows.jsonl", bench.data or DEMO_DATA
     settings = EQUAL | LORA | {"sequence_len": ROW_TOKENS, "sample_packing": True}
-    data = {"path": str((bench.data or DEMO_DATA).resolve()), "type": "chat_template"}
+    data = {"path": str(source.resolve()), "type": "chat_template"}
     execute("ballast", "prepare", bench.config(settings | {"datasets": [data]}), "--export", samples)
     model = peers.model_in_fp32(bench)
-    run = bench.train(2, settings | {"base_model": model, "datasets": [{"path": str(samples)}]}, on_two_cores())
-    tokens, seconds = (sum(step[name] for step in run.steps) for name in ("tokens", "step_seconds"))
-    bench.report(f"Ballast: {len(run.steps)} steps in {seconds:.1f} s, {tokens / seconds:.0f} tokens/s")
+    settings |= {"base_model": model, "datasets": [{"path": str(samples)}]}
     job = PeerJob("FSDP2", model, str(rows), (pack(read_lines(samples), rows) + 1) // 2, lora=True)
     for name, tuned, target in (("as installed", False, 1.5), ("tuned", True, 1)):
-        theirs = sum(peers.measure(bench, replace(job, tuned=tuned, keeps_heap=tuned)).step_seconds)
-        line = f"FSDP2 {name}: {job.steps} steps in {theirs:.1f} s, or {theirs / seconds:.2f} times as long"
-        bench.report(f"{line}; the target is {target}", theirs >= target * seconds)
+        own = figures_of(bench.train(2, settings, on_two_cores()))
+        theirs = peers.measure(bench, replace(job, tuned=tuned, keeps_heap=tuned))
+        seconds = sum(own.step_seconds), sum(theirs.step_seconds)
+        is_same = len(own.losses) == job.steps and abs(theirs.losses[0] / own.losses[0] - 1) < 1e-4
+        line = f"{job.steps} steps of {source.name}, from the same loss: Ballast {seconds[0]:.1f} s"
+        bench.report(f"{line}, FSDP2 {name} {seconds[1]:.1f} s", is_same)
+        bench.report(
+            f"  {seconds[1] / seconds[0]:.2f} times as fast; the target is {target}", seconds[1] >= target * seconds[0]
+        )
 
 
 def slow_link(bench: Bench) -> None:
@@ -145,17 +148,24 @@ def slow_link(bench: Bench) -> None:
                 start_ranks("ballast", "train", job)
                 figures = figures_of(Run(job.with_suffix("")))
             else:
-                asked = PeerJob(name, str(model), rows["datasets"][0]["path"], steps, micro_batches=8)
+                asked = PeerJob(name.split()[0], str(model), rows["datasets"][0]["path"], steps, micro_batches=8)
+                asked.tuned = name.endswith("tuned")
                 figures = peers.measure(bench, asked, start_ranks)
             return sent_bytes() - before, figures
 
         results = {}
-        for name in ("Ballast", *peers.NAMES):
+        for name in ("Ballast", *peers.NAMES, "FSDP2 tuned"):
             (starting, _), (sent, figures) = train(name, 1), train(name, 4)
             results[name] = (sent - starting) / 3, figures
     own_bytes, own = results.pop("Ballast")
-    bench.report(f"Ballast: {own_bytes / 1e6:.0f} MB from a host and {own.spread} a step")
+    bench.report(
+        f"Ballast: {own_bytes / 1e6:.0f} MB from a host and {own.spread} a step, in {mebibytes(own.peak_bytes)}"
+    )
     for name, (step_bytes, figures) in results.items():
         ratios = step_bytes / own_bytes, figures.step / own.step
         line = f"{name}: {step_bytes / 1e6:.0f} MB and {figures.spread}, or {ratios[0]:.1f} and {ratios[1]:.1f} times"
-        bench.report(f"{line} as much; the target is 3", min(ratios) >= 3)
+        line += f" as much, in {mebibytes(figures.peak_bytes)}"
+        if name in peers.NAMES:
+            bench.report(f"{line}; the target is 3", min(ratios) >= 3)
+        else:
+            bench.report(f"{line}; it holds the whole model and its gradients, so it has no target")

@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from bench import peers
-from bench.peer_job import PeerJob
 from bench.memory import generate_model
+from bench.peer_job import PeerJob
 from bench.runs import BUILD, ROOT, Bench, Settings, execute, mebibytes
 
 # A child starts with its parent's peak memory, so the parent must be small.

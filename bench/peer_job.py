@@ -13,7 +13,8 @@ class PeerJob:
     lora: bool = False
     micro_batches: int = 1
     keeps_heap: bool = False  # glibc's malloc returns no memory to the system
-    tuned: bool = False  # FSDP2 keeps the weights gathered, and computes logits for labelled tokens only
+    # FSDP2 keeps the weights gathered and the gradients whole for a step, and computes only labelled tokens' logits.
+    tuned: bool = False
     saves: bool = False  # after each step
 
 

@@ -48,12 +48,15 @@ class Fsdp2:
             return self.model(**row).loss
         targets = row["labels"][0, 1:]
         labelled = (targets >= 0).nonzero()[:, 0]
-        logits = self.model(row["input_ids"], position_ids=row["position_ids"], logits_to_keep=labelled).logits
+        logits = self.model(row["input_ids"], position_ids=row.get("position_ids"), logits_to_keep=labelled).logits
         return torch.nn.functional.cross_entropy(logits[0], targets[labelled])
 
     def learn(self, rows: list[Row]) -> list[float]:
         losses = []
         for row in rows:
+            if self.tuned:
+                self.model.set_requires_gradient_sync(row is rows[-1])
+                self.model.set_reshard_after_backward(row is rows[-1])
             loss = self.loss_of(row)
             (loss / len(rows)).backward()
             losses.append(loss.item())
@@ -107,10 +110,12 @@ def main(job_file: Path) -> None:
         own = (records[place % len(records)] for place in range(first, first + job.micro_batches))
         rows = [{name: torch.tensor([values]) for name, values in record.items()} for record in own]
         began = time.perf_counter()
-        loss = torch.tensor(peer.learn(rows)).mean() / ranks
-        distributed.all_reduce(loss)
+        losses = torch.tensor(peer.learn(rows))
+        labels = torch.stack([(row["labels"][0, 1:] >= 0).sum() for row in rows])
+        sums = torch.stack([(losses * labels).sum(), labels.sum()])
+        distributed.all_reduce(sums)
         figures.step_seconds.append(time.perf_counter() - began)
-        figures.losses.append(loss.item())
+        figures.losses.append((sums[0] / sums[1]).item())
         if job.saves:
             began = time.perf_counter()
             peer.save(job_file.with_suffix(""))

@@ -19,7 +19,7 @@ KEEP_HEAP = "GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=
 
 def python_with_deepspeed() -> Path:
     """In a small environment on top of this one, since no test needs it."""
-    folder = BUILD / DEEPSPEED
+    folder = BUILD / DEEPSPEED.replace("==", "-")
     if not (folder / "installed").exists():
         execute(sys.executable, "-m", "venv", "--system-site-packages", folder)
         execute(folder / "bin/python", "-m", "pip", "install", DEEPSPEED)

@@ -75,23 +75,12 @@ void write_model(Reader& reader, const fs::path& folder, NumberType type) {
 
 WeightFiles open_base(const Reader& reader, const std::string& given) {
   const RunInfo& run = reader.manifest().run;
-  if (given.empty() && fs::path(run.base_model).is_absolute() && entries_of(run.base_model).empty()) {
-    throw InputError("the base model is no longer at {}. Say where it is with --base-model.", run.base_model);
-  }
-  const std::string& model = given.empty() ? run.base_model : given;
-  const std::string revision = model == run.base_model ? run.base_revision : "";
-  WeightFiles base = WeightFiles::of_model(hub::model_folder(model, revision, hub::Parts::weights));
-  if (base.fingerprint() != run.base_fingerprint) {
-    throw InputError(
-        "{} doesn't have the weights that {} was trained on, which came from {}. Give those with "
-        "--base-model.",
-        model, text_of(reader.folder()), run.base_model);
-  }
+  const fs::path model = find_base_model(reader, given);
   if (!run.base_quantization.empty()) {
     log::info("The adapter was trained beside {} weights. It is merged into the original, unquantised weights of {}.",
-              run.base_quantization, model);
+              run.base_quantization, given.empty() ? run.base_model : given);
   }
-  return base;
+  return WeightFiles::of_model(model);
 }
 
 void write_merged(Reader& reader, const fs::path& folder, const ConsolidateOptions& options) {
@@ -222,6 +211,23 @@ void write_adapter(Reader& reader, const fs::path& folder, NumberType type) {
   std::vector<TensorSource> tensors = trained_tensors(reader, type);
   guard_range(tensors);
   write_safetensors(folder / "adapter_model.safetensors", tensors);
+}
+
+fs::path find_base_model(const Reader& reader, const std::string& given) {
+  const RunInfo& run = reader.manifest().run;
+  if (given.empty() && fs::path(run.base_model).is_absolute() && entries_of(run.base_model).empty()) {
+    throw InputError("the base model is no longer at {}. Say where it is with --base-model.", run.base_model);
+  }
+  const std::string& model = given.empty() ? run.base_model : given;
+  const std::string revision = model == run.base_model ? run.base_revision : "";
+  fs::path folder = hub::model_folder(model, revision, hub::Parts::weights);
+  if (WeightFiles::of_model(folder).fingerprint() != run.base_fingerprint) {
+    throw InputError(
+        "{} doesn't have the weights that {} was trained on, which came from {}. Give those with "
+        "--base-model.",
+        model, text_of(reader.folder()), run.base_model);
+  }
+  return folder;
 }
 
 void consolidate(const ConsolidateOptions& options) {

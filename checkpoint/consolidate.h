@@ -18,6 +18,9 @@ struct ConsolidateOptions {
 // Writes a PEFT adapter or a Hugging Face model, in bounded memory. The output appears whole or not at all.
 void consolidate(const ConsolidateOptions& options);
 
+// The folder of the weights that the run started from: `given`, or else where it found them. Refuses other weights.
+fs::path find_base_model(const Reader& reader, const std::string& given);
+
 // Writes adapter_config.json and adapter_model.safetensors into a folder that exists.
 void write_adapter(Reader& reader, const fs::path& folder, NumberType type);
 

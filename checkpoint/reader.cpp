@@ -155,12 +155,6 @@ std::vector<Array> Reader::arrays() const {
   return arrays;
 }
 
-std::vector<std::string> Reader::shard_names() const {
-  std::vector<std::string> names;
-  for (const auto& [rank, shard] : state_->index.shards) names.push_back(shard_name(rank));
-  return names;
-}
-
 std::vector<std::string> Reader::attachment_names() const {
   std::vector<std::string> names;
   for (const auto& [name, sum] : state_->index.attachments) names.push_back(name);

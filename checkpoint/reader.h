@@ -22,7 +22,6 @@ class Reader {
   const fs::path& folder() const;
   const Manifest& manifest() const;
   std::vector<Array> arrays() const;
-  std::vector<std::string> shard_names() const;
   std::vector<std::string> attachment_names() const;  // "config.yaml", "model/config.json" and so on
 
   // Fills `into` with the array's elements from `first` on. Opens only the shards, and reads and checks only the

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <ranges>
 
 #include "io/data/chat_format.h"
@@ -17,18 +18,22 @@
 namespace ballast {
 namespace {
 
-constexpr int64_t records_read = 1000;
 constexpr int64_t shortest_rows = 256;
 constexpr int64_t longest_rows = 4096;
 
-// JSON's strings are YAML's too. A path that exists is made absolute, so that the config works from anywhere.
-std::string quoted(const std::string& name) {
+// A path is made absolute, so that the config works from anywhere. A name on the hub stays.
+std::string located(const std::string& name) {
   std::error_code absent;
   const bool is_local = fs::exists(name, absent) || name.find_first_of("*?[") != std::string::npos;
+  return is_local ? text_of(fs::absolute(name).lexically_normal()) : name;
+}
+
+// JSON's strings are YAML's too.
+std::string as_yaml(const std::string& text) {
   try {
-    return Json(is_local ? text_of(fs::absolute(name).lexically_normal()) : name).dump(-1, ' ');
+    return Json(text).dump();
   } catch (const Json::type_error&) {
-    throw InputError("{:?} isn't UTF-8, which a config must be. Rename it.", name);
+    throw InputError("{:?} isn't UTF-8, which a config must be. Rename it.", text);
   }
 }
 
@@ -40,20 +45,27 @@ Config parsed(const std::string& text) {
 }
 
 struct Draft {
-  std::string text() const {
-    std::string item;
+  std::string data_text() const {
+    std::string item = fmt::format("  # {}\n  - path: {}\n", data.description, as_yaml(located(dataset.path)));
+    if (!dataset.name.empty()) item += fmt::format("    name: {}\n", as_yaml(dataset.name));
+    if (!dataset.split.empty()) item += fmt::format("    split: {}\n", as_yaml(dataset.split));
     for (const auto line : std::views::split(data.settings, '\n'))
       if (!line.empty()) item += fmt::format("    {}\n", std::string_view(line.begin(), line.end()));
-    const int64_t count = std::ssize(data.records);
-    const bool is_large = count == records_read;
-    std::string yaml = fmt::format(
-        "# `ballast plan` shows whether this fits, and `ballast launch` runs it.\n"
-        "base_model: {}\ndatasets:\n  # {}\n  - path: {}\n{}",
-        quoted(model), data.description, quoted(data_path), item);
-    if (needs_template) yaml += "chat_template: alpaca  # the model has none of its own\n";
-    if (count >= 50) yaml += fmt::format("val_set_size: {}  # samples held out to measure the loss on\n", count / 10);
+    return "datasets:\n" + item + (needs_template ? "chat_template: alpaca  # the model has none of its own\n" : "");
+  }
+
+  std::string text() const {
+    // Packing, a larger batch and a single epoch are for data that still gives enough steps to learn from.
+    const bool is_large = samples == FirstRecords::most_counted;
+    const int batch = std::max(ranks, samples < 1000 ? 4 : 8);
+    const bool packs = is_large || samples * mean_length / sequence_len / batch >= 100;
+    std::string yaml = "# `ballast plan` shows whether this fits, and `ballast launch` runs it.\n";
+    yaml += fmt::format("base_model: {}\n{}", as_yaml(located(model)), data_text());
+    if (samples >= 50)
+      yaml += fmt::format("val_set_size: {}  # samples held out to measure the loss on\n",
+                          std::min<int64_t>(samples / 10, 200));
     yaml += fmt::format("sequence_len: {}  # {}\n", sequence_len, length_note);
-    if (is_large) yaml += "sample_packing: true  # several samples to a row\n";
+    if (packs) yaml += "sample_packing: true  # several samples to a row\n";
     yaml +=
         fmt::format("\nadapter: {}\nlora_r: 16\nlora_alpha: 32\nlora_target_linear: true\n\n",
                     quantizes ? "qlora  # the frozen weights in 4 bits, to fit"
@@ -61,32 +73,37 @@ struct Draft {
     return yaml + fmt::format(
                       "global_batch_size: {}  # rows a step, on any number of ranks\nnum_epochs: {}\n"
                       "learning_rate: 2.0e-4\nwarmup_ratio: 0.05\noutput_dir: outputs/run\n",
-                      std::max(ranks, is_large ? 8 : 4), is_large ? 1 : 3);
+                      batch, is_large ? 1 : 3);
   }
 
   std::string model;
-  std::string data_path;
+  DatasetConfig dataset;
   Recognised data;
   bool needs_template = false;
   int ranks = 1;
+  int64_t samples = 0;
+  int64_t mean_length = 0;
   int64_t sequence_len = shortest_rows;
   std::string length_note;
   bool quantizes = false;
 };
 
-// Ascending.
-std::vector<int64_t> sample_lengths(const Draft& draft, const fs::path& model_folder) {
+// Returns the first samples' lengths, in ascending order.
+std::vector<int64_t> measure(Draft& draft, const fs::path& model_folder) {
   const DataConfig data = parsed(draft.text()).data;
   const Encoder encode =
-      encoders_for(data.datasets, data, model_folder, read_architecture(model_folder, shortest_rows).vocab_size).at(0);
+      encoders_for(data.datasets, data, model_folder, read_architecture(model_folder, 1).vocab_size).at(0);
+  const FirstRecords first(data.datasets.at(0));
   std::vector<int64_t> lengths;
-  for (const Json& record : draft.data.records) {
+  for (const Json& record : first.records) {
     try {
       lengths.push_back(std::ssize(encode(record).ids));
     } catch (const InputError& error) {
-      throw InputError("{}, record {}: {}", draft.data_path, lengths.size() + 1, error.what());
+      throw InputError("{}, record {}: {}", text_of(draft.dataset.path), lengths.size() + 1, error.what());
     }
   }
+  draft.samples = first.count;
+  draft.mean_length = std::reduce(lengths.begin(), lengths.end()) / std::ssize(lengths);
   std::ranges::sort(lengths);
   return lengths;
 }
@@ -121,12 +138,15 @@ ExitStatus init(const Arguments& arguments) {
   if (std::error_code absent; output && fs::exists(fs::symlink_status(*output, absent)))
     throw InputError("{} exists. Name a new file, or remove it.", *output);
   const fs::path model_folder = hub::model_folder(arguments.operand(0), "", hub::Parts::tokenizer);
-  Draft draft{arguments.operand(0), arguments.operand(1), recognise(arguments.operand(1), records_read)};
+  const DatasetConfig dataset{.path = arguments.operand(1),
+                              .name = arguments.text("name").value_or(""),
+                              .split = arguments.text("split").value_or("")};
+  Draft draft{arguments.operand(0), dataset, recognise(dataset)};
   draft.needs_template = draft.data.holds_conversations && !has_chat_template(model_folder);
   const Hardware hardware = planned_hardware(parsed(draft.text()), {});
   draft.ranks = hardware.rank_count();
 
-  const std::vector<int64_t> lengths = sample_lengths(draft, model_folder);
+  const std::vector<int64_t> lengths = measure(draft, model_folder);
   const auto holds_all = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(lengths.back())));
   draft.sequence_len = std::min(std::max(holds_all, shortest_rows), longest_for(model_folder));
   fit(draft, model_folder, hardware);

@@ -51,10 +51,11 @@ Words Allocation::step_options(std::span<const Node> used) const {
   if (groups > 1) words.push_back(fmt::format("--het-group={}", used.front().group));
   if (!has_gpus_in_all) return words;
   // A step would ask for the whole job's count, even of a single node.
-  const std::map<std::string, int> counts = gpus_of_job(job);
+  static const std::map<std::string, int> counts = gpus_of_job(job);
   int gpus = 0;
   for (const Node& node : used) gpus += counts.contains(node.name) ? counts.at(node.name) : 0;
-  if (!counts.empty()) words.push_back(fmt::format("--gpus={}", gpus));
+  if (std::ranges::any_of(counts, [](const auto& node) { return node.second > 0; }))
+    words.push_back(fmt::format("--gpus={}", gpus));
   return words;
 }
 

@@ -3,15 +3,16 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/claim.h"
-#include "checkpoint/reader.h"
+#include "checkpoint/consolidate.h"
 #include "checkpoint/start.h"
 #include "io/data/prompt.h"
 #include "io/json.h"
 #include "io/log.h"
 #include "io/progress.h"
+#include "trainer/doctor/checks.h"
 #include "trainer/inputs.h"
-#include "trainer/kernels/aten.h"
 #include "trainer/passes.h"
+#include "trainer/saving/best.h"
 #include "trainer/shard/load.h"
 
 namespace ballast {
@@ -27,7 +28,7 @@ fs::path choose_checkpoint(const fs::path& path) {
   const std::optional<checkpoint::Start> newest = checkpoint::newest_in(path);
   if (!newest) return last;
   if (!config_of(newest->checkpoint).loop.load_best_model_at_end) return newest->checkpoint;
-  const std::vector<checkpoint::Saved> saved = checkpoint::whole_checkpoints(path, newest->manifest.run.id);
+  const std::vector<checkpoint::Saved> saved = candidates_for_best(path, newest->manifest);
   const checkpoint::Saved* best = checkpoint::best_of(saved);
   return best != nullptr ? best->path : newest->checkpoint;
 }
@@ -41,12 +42,10 @@ class TrainedModel {
     const checkpoint::RunInfo& run = reader_.manifest().run;
     if (!question.to_base_model)
       for (const checkpoint::TensorInfo& tensor : run.tensors) trained_.insert(tensor.name);
-    needs_base_ = question.to_base_model || config_.lora;
     // An adapter with no targets leaves every weight frozen, so the plan has no room for training them.
     if (question.to_base_model || !config_.lora) config_.lora = LoraConfig();
-    config_.lora->start_from.clear();
-    config_.base_model = run.base_model;
-    config_.revision_of_model = run.base_revision;
+    if (question.to_base_model) config_.quantization = Quantization::none;
+    if (question.to_base_model || run.adapter) base_folder_ = checkpoint::find_base_model(reader_, question.base_model);
     config_.hardware = {.device = question.device};
     config_.precision.reset();
   }
@@ -59,8 +58,8 @@ class TrainedModel {
     config_.loop.global_batch_size = hardware.rank_count();
     // What training keeps for its backward pass serves as the cache of keys and values.
     config_.tuning = {.gradient_checkpointing = false, .batch_shares = std::vector<double>(hardware.ranks.size(), 1)};
-    Architecture model = needs_base_ ? open_base() : read_architecture(folder(), tokens);
-    if (!needs_base_) model.weight_type = NumberType::fp32;  // as the checkpoint's masters are
+    Architecture model = base_folder_.empty() ? read_architecture(folder(), tokens) : open_base();
+    if (!base_) model.weight_type = NumberType::fp32;  // as the checkpoint's masters are
     Job job(config_, std::move(model), hardware);
     if (base_) base_->check(job);
     return job;
@@ -73,19 +72,16 @@ class TrainedModel {
 
  private:
   Architecture open_base() {
-    const ModelSources sources = fetch_model(config_, hub::Parts::weights);
+    const ModelSources sources{base_folder_};
     Architecture model = describe_model(config_, sources);
     model.weight_type = base_.emplace(sources, model).base_type();
-    if (base_->base().fingerprint() != reader_.manifest().run.base_fingerprint)
-      throw InputError("{} no longer holds the weights that {} was trained on. Restore them.", config_.base_model,
-                       text_of(reader_.folder()));
     return model;
   }
 
   checkpoint::ReadingMark mark_;
   checkpoint::Reader reader_;
   Config config_;
-  bool needs_base_ = false;
+  fs::path base_folder_;  // empty if it isn't needed
   std::set<std::string> trained_;
   std::optional<InitialWeights> base_;
 };
@@ -132,7 +128,6 @@ Answer generate(const World& world, const Question& question) {
   const Survey survey(world, model->config());
   std::optional<Job> job;
   std::optional<Plan> plan;
-  std::unique_ptr<Device> device;
   world.agree([&] {
     job.emplace(model->open(std::ssize(answer.prompt_ids) + question.max_tokens, survey.hardware));
     if (!plan.emplace(make_plan(*job)).fits())
@@ -140,10 +135,9 @@ Answer generate(const World& world, const Question& question) {
                   fmt::format("The model doesn't fit here, by {}. Lower --max-tokens, or share it between more ranks "
                               "with `mpirun -n N ballast generate`.",
                               format_bytes(std::max(plan->device_shortfall, plan->host_shortfall))));
-    const DeviceSetup setup = survey.setup_of(world.rank(), job->config);
-    aten::set_thread_count(setup.hardware.threads);
-    device = make_device(setup);
   });
+  const std::unique_ptr<Device> device =
+      doctor::make_checked_device(world, survey.setup_of(world.rank(), job->config), job->compute_type(world.rank()));
   RankState rank(world, *job, *plan, *device);
   for (const bool trainable : {true, false})
     load_shards(rank, trainable, [&](const Tensor& tensor, int64_t first, std::span<float> into) {

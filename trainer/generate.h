@@ -11,6 +11,7 @@ struct Question {
   bool to_base_model = false;
   int64_t max_tokens = 0;
   Auto<DeviceKind> device;
+  std::string base_model;  // if it has moved
 };
 
 struct Answer {

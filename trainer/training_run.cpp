@@ -9,7 +9,6 @@
 #include "io/log.h"
 #include "trainer/doctor/checks.h"
 #include "trainer/doctor/doctor.h"
-#include "trainer/kernels/aten.h"
 #include "trainer/plan/advice.h"
 #include "trainer/plan/disk.h"
 #include "trainer/plan/machine.h"
@@ -48,11 +47,8 @@ TrainingRun::TrainingRun(const World& world, LaunchRequest request)
 }
 
 void TrainingRun::open_device() {
-  DeviceSetup setup = inputs_.device;
-  aten::set_thread_count(setup.hardware.threads);
   doctor::warn_of_slow_network(world_, job_.hardware);
-  setup.distrusted = doctor::distrusted_kernels(world_, setup, job_.compute_type(world_.rank()));
-  world_.agree([&] { device_ = make_device(setup); });
+  device_ = doctor::make_checked_device(world_, inputs_.device, job_.compute_type(world_.rank()));
   if (request_.profile) profiler_.emplace(world_, *device_, job_.config.output_dir);
   RankState& rank = rank_.emplace(world_, job_, plan_, *device_, profiler_ ? &profiler_->device() : nullptr);
   if (world_.size() == 1) return;

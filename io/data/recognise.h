@@ -8,15 +8,24 @@
 
 namespace ballast {
 
-// A data set's first records, and what they appear to be.
-struct Recognised {
+struct FirstRecords {
+  static constexpr int64_t most_kept = 1000;
+  static constexpr int64_t most_counted = 20'000;
+
+  explicit FirstRecords(const DatasetConfig& dataset);
+
   std::vector<Json> records;
-  std::string settings;  // the YAML lines of its item in `datasets`, after `path`
+  int64_t count = 0;
+};
+
+// What a data set's first records appear to be.
+struct Recognised {
+  std::string settings;  // the YAML lines of its item in `datasets` that give its type
   std::string description;
   bool holds_conversations = false;
 };
 
-// Reads at most `most` records. Refuses, with their keys, those of no known shape.
-Recognised recognise(const fs::path& data, int64_t most);
+// Disregards the data set's type. Refuses, with their keys, records of no known shape.
+Recognised recognise(DatasetConfig dataset);
 
 }  // namespace ballast

@@ -20,6 +20,8 @@ struct Option {
 };
 
 constexpr Option fresh_option{"fresh", Option::Kind::flag, "", "move the run in output_dir aside, and start again"};
+constexpr Option base_model_option{"base-model", Option::Kind::value, "MODEL",
+                                   "where the base model is now, if it has moved"};
 constexpr Option profile_option{"profile", Option::Kind::flag, "",
                                 "time the first steps' phases, into profile.json and trace.json"};
 

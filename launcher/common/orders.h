@@ -28,7 +28,7 @@ struct ForShepherd {
 };
 
 struct ForProbe {
-  std::string mark;  // a file in the run's folder
+  std::string mark;         // a file in the run's folder
   Environment environment;  // that the ranks will have, and that may hide GPUs
   std::vector<reports::Identity> leftovers;
 };

@@ -44,7 +44,8 @@ void HostPool::ask(Member& member) {
 
 void HostPool::start_probes() {
   std::erase_if(dismissed_, [](const auto& step) { return step->process().ending().has_value(); });
-  auto running = std::ssize(dismissed_) + std::ranges::count_if(members_, [](const Member& it) { return it.probe != nullptr; });
+  auto running =
+      std::ssize(dismissed_) + std::ranges::count_if(members_, [](const Member& it) { return it.probe != nullptr; });
   for (Member& member : members_) {
     if (!member.is_due || running++ >= most_probes_at_once) continue;
     member.is_due = false;
@@ -163,7 +164,8 @@ void HostPool::tend() {
     listen(member, longest_wait_for_greeting / 4);
     // A host that comes and goes costs two restarts each time.
     const double pause = std::min(600.0, (source_.slurm_job.empty() ? 1 : 15) * std::exp2(member.losses));
-    if (member.is_up() || member.is_shunned || member.probe || member.is_due || member.since_asked.seconds() < pause) continue;
+    if (member.is_up() || member.is_shunned || member.probe || member.is_due || member.since_asked.seconds() < pause)
+      continue;
     // Slurm never gives back a node that it has taken out of a job.
     const std::optional<slurm::JobStatus> job = slurm::query_job(source_.slurm_job);
     member.is_shunned = job && std::ranges::count(job->nodes, member.host.name) == 0;

@@ -15,7 +15,8 @@ constexpr double longest_margin = 60;
 
 }  // namespace
 
-SlurmJob::SlurmJob(const std::optional<slurm::Allocation>& allocation, fs::path run_folder, fs::path follow_up_script, bool may_requeue)
+SlurmJob::SlurmJob(const std::optional<slurm::Allocation>& allocation, fs::path run_folder, fs::path follow_up_script,
+                   bool may_requeue)
     : id_(allocation ? allocation->job : ""),
       run_folder_(std::move(run_folder)),
       follow_up_script_(std::move(follow_up_script)),

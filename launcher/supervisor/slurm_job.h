@@ -8,7 +8,8 @@ namespace ballast {
 // The supervisor's dealings with the Slurm job that it runs in. Outside one, it has no time limit and can't requeue.
 class SlurmJob {
  public:
-  SlurmJob(const std::optional<slurm::Allocation>& allocation, fs::path run_folder, fs::path follow_up_script, bool may_requeue);
+  SlurmJob(const std::optional<slurm::Allocation>& allocation, fs::path run_folder, fs::path follow_up_script,
+           bool may_requeue);
 
   const std::string& id() const { return id_; }
   bool can_requeue() const { return is_batch_ && may_requeue_; }
@@ -17,7 +18,8 @@ class SlurmJob {
   bool is_time_up(double seconds_to_stop);
   // Whether there is no more time to wait for it.
   bool is_at_limit() const;
-  // After a SIGTERM: whether it warns of pre-emption. If not, the job has been cancelled or requeued, or is out of time.
+  // After a SIGTERM: whether it warns of pre-emption. If not, the job has been cancelled or requeued, or is out of
+  // time.
   bool is_preempted();
 
   // Keeps a watchdog on another of these nodes than the supervisor's.

@@ -93,13 +93,12 @@ Starter::Starter(LaunchConfig config, std::optional<slurm::Allocation> allocatio
   }
   if (has_option({"--mpi"}) && !config_.launcher) config_.launcher = Launcher::srun;
   launcher_ = config_.launcher ? *config_.launcher : Launcher::srun;
-  if (config_.launcher) return;
-  if (allocation_->has_gpus_in_all && allocation_->nodes.size() > 1 && config_.launcher_args.empty()) {
-    log::info("A step on several nodes may not get all the GPUs of sbatch --gpus, so mpirun starts the ranks");
-    launcher_ = Launcher::mpirun;
-    return;
+  if (launcher_ == Launcher::srun && allocation_->has_gpus_in_all && allocation_->nodes.size() > 1) {
+    constexpr std::string_view trouble = "A step on several nodes may not get all the GPUs of sbatch --gpus";
+    fall_back_to_mpirun() ? log::info("{}, so mpirun starts the ranks", trouble)
+                          : log::warning("{}. Use --gpus-per-node.", trouble);
   }
-  if (has_pmix()) return;
+  if (config_.launcher || launcher_ == Launcher::mpirun || has_pmix()) return;
   log::info("This Slurm's PMIx doesn't work, so mpirun starts the ranks");
   launcher_ = Launcher::mpirun;
 }
@@ -154,7 +153,8 @@ std::unique_ptr<Step> Starter::mpirun(const Placement& placement, const std::str
                                       const std::string& packed) const {
   Environment environment = with_orders(own_environment(), packed);
   // Left to itself, mpirun would use the nodes that the job began with, and only its first component's.
-  for (const char* setting : {"PRTE_MCA_ras", "PRTE_MCA_plm", "PRTE_MCA_ess"})
+  for (const char* setting :
+       {"PRTE_MCA_ras", "PRTE_MCA_plm", "PRTE_MCA_ess", "OMPI_MCA_ras", "OMPI_MCA_plm", "OMPI_MCA_ess"})
     if (environment.contains("SLURM_JOB_ID")) environment[setting] = "^slurm";
   if (allocation_) start_daemons_with_srun(environment);
   std::string hostfile;

@@ -19,7 +19,12 @@ RECORDS = {
     "dolly": {"instruction": "Answer.", "context": ASKED, "response": ANSWER, "category": "qa"},
     "pairs": {"question": ASKED, "answer": ANSWER},
     "pairs with a context": {"question": "Answer.", "context": ASKED, "answer": ANSWER},
-    "text": {"content": ASKED + ANSWER},
+    "pairs with a system prompt": {"system_prompt": ASKED, "question": "Answer.", "response": ANSWER},
+    "sharegpt with a system prompt": {
+        "system": ASKED,
+        "conversations": [{"from": "human", "value": "Go."}, {"from": "gpt", "value": ANSWER}],
+    },
+    "text": {"content": ASKED + ANSWER, "labels": "positive"},
 }
 
 
@@ -48,6 +53,26 @@ def test_it_recognises_the_format(tmp_path, model, shape, as_csv):
     (tmp_path / "job.yaml").write_text(ballast("init", model, data).stdout)
     text, trained = first_sample(tmp_path / "job.yaml", model)
     assert ASKED in text and ANSWER in trained and (ASKED in trained) == (shape == "text")
+
+
+def test_it_reads_lines_of_text_a_chosen_split_and_keys_that_the_first_record_lacks(tmp_path, model):
+    def config_for(*words):
+        return yaml.safe_load(ballast("init", model, *words).stdout)["datasets"][0]
+
+    (tmp_path / "book.txt").write_text("Call me a book.\n")
+    assert config_for(tmp_path / "book.txt")["type"] == "completion"
+    assert config_for(write_lines(tmp_path / "records.txt", [RECORDS["alpaca"]]))["type"] == "alpaca"
+    (folder := tmp_path / "set").mkdir()
+    write_lines(folder / "train.jsonl", [RECORDS["text"]])
+    write_lines(folder / "test.jsonl", [RECORDS["pairs"], RECORDS["pairs with a context"]])
+    chosen = config_for(folder, "--split", "test")
+    assert (chosen["split"], chosen["type"]["field_input"]) == ("test", "context")
+
+
+@pytest.mark.parametrize(("longest", "count", "packs"), [(2100, 1000, False), (200, 9000, True)])
+def test_it_packs_only_where_that_leaves_enough_steps(tmp_path, model, longest, count, packs):
+    data = write_lines(tmp_path / "texts.jsonl", [{"text": "x" * longest}] + [{"text": "x" * 100}] * count)
+    assert yaml.safe_load(ballast("init", model, data).stdout).get("sample_packing", False) == packs
 
 
 def test_its_config_trains_whatever_the_names(tmp_path, model, monkeypatch):

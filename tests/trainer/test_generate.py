@@ -10,7 +10,7 @@ import transformers
 import oracle
 from jobs import DEVICE, LORA, Job, ballast, model_with_tokenizer, write_lines, write_model
 
-PROMPT = "Name a colour, é."
+PROMPT = "Name a colour, é. " * 4  # more than a block of attention
 CHAT = [{"role": "user", "content": PROMPT}, {"role": "assistant", "content": "Blue."}]
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -21,7 +21,7 @@ TEMPLATE = (
 def chat_job(folder, **model):
     data = [{"path": str(write_lines(folder / "chat.jsonl", [{"messages": CHAT}])), "type": "chat_template"}]
     model = model_with_tokenizer(folder / "model", **model)
-    return Job(folder, model, datasets=data, sequence_len=64, max_steps=3, chat_template_jinja=TEMPLATE), model
+    return Job(folder, model, datasets=data, sequence_len=128, max_steps=3, chat_template_jinja=TEMPLATE), model
 
 
 def answer(run, *options, ranks=1):
@@ -70,14 +70,16 @@ def test_it_says_what_was_learnt_and_stops_there_on_any_device(tmp_path):
     assert "cut at 2 tokens" in ballast("generate", run.folder, "--prompt", PROMPT, "--max-tokens", 2).stderr
 
 
-def test_a_prompt_takes_the_form_of_the_data(tmp_path):
+def test_a_prompt_takes_the_form_of_the_data(tmp_path, monkeypatch):
     records = write_lines(tmp_path / "pairs.jsonl", [{"instruction": PROMPT, "output": "Blue."}])
     model = model_with_tokenizer(tmp_path / "model")
-    job = Job(tmp_path, model, datasets=[{"path": str(records), "type": "alpaca"}], sequence_len=256, max_steps=1)
+    job = Job(tmp_path, model, datasets=[{"path": str(records), "type": "alpaca"}], sequence_len=300, max_steps=1)
     ballast("prepare", job.config(), "--export", tmp_path / "ids.jsonl")
     sample = json.loads((tmp_path / "ids.jsonl").read_text())
     run = job.train()
     records.unlink()
+    (tmp_path / "site.yaml").write_text("not: [a, config")
+    monkeypatch.setenv("BALLAST_DEFAULTS", str(tmp_path / "site.yaml"))  # which come too late for this run
     assert answer(run.folder)["prompt_ids"] == sample["input_ids"][: sample["labels"].count(-100)]
     assert answer(run.folder, "--raw")["prompt_ids"] == transformers.AutoTokenizer.from_pretrained(model).encode(PROMPT)
 
@@ -87,5 +89,7 @@ def test_it_refuses_what_it_cannot_answer_rightly(tmp_path):
     run = job.train(**LORA)
     assert "--prompt TEXT is missing" in ballast("generate", run.folder, status=2).stderr
     assert str(base) in ballast("generate", base, "--prompt", "a", status=2).stderr
+    expected, moved = answer(run.folder), shutil.copytree(base, tmp_path / "moved")
     write_model(base, vocab_size=258, dtype=torch.bfloat16)
-    assert "no longer holds the weights" in ballast("generate", run.folder, "--prompt", "a", status=2).stderr
+    assert "doesn't have the weights" in ballast("generate", run.folder, "--prompt", "a", status=2).stderr
+    assert answer(run.folder, "--base-model", moved) == expected

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "io/log.h"
+#include "trainer/kernels/aten.h"
 #include "trainer/kernels/reference.h"
 
 namespace ballast::doctor {
@@ -65,7 +66,8 @@ KernelCheck check_kernels(DeviceSetup setup, NumberType type, Size largest) {
   return check;
 }
 
-KernelNames distrusted_kernels(const World& world, const DeviceSetup& setup, NumberType type) {
+std::unique_ptr<Device> make_checked_device(const World& world, DeviceSetup setup, NumberType type) {
+  aten::set_thread_count(setup.hardware.threads);
   KernelCheck own;
   world.agree([&] { own = check_kernels(setup, type, Size::small); });
   const std::vector<std::string> faults = world.gather_to_first(
@@ -78,7 +80,10 @@ KernelNames distrusted_kernels(const World& world, const DeviceSetup& setup, Num
         "`ballast doctor`.",
         std::ranges::count(faults, *fault), fault - faults.begin(), *fault);
   }
-  return own.failed;
+  setup.distrusted = own.failed;
+  std::unique_ptr<Device> device;
+  world.agree([&] { device = make_device(setup); });
+  return device;
 }
 
 void check_collectives(const World& world, Communicator& ranks, Device& device, Memory& memory, Bytes probe) {

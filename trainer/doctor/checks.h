@@ -35,9 +35,9 @@ struct KernelCheck {
 
 KernelCheck check_kernels(DeviceSetup setup, NumberType type, Size largest);
 
-// The short form, for the start of a run. Collective. Warns of the kernels that fail on any rank, and returns this
-// rank's.
-KernelNames distrusted_kernels(const World& world, const DeviceSetup& setup, NumberType type);
+// The short form, for the start of a run. Collective. Warns of the kernels that fail on any rank. The device runs the
+// reference in place of this rank's.
+std::unique_ptr<Device> make_checked_device(const World& world, DeviceSetup setup, NumberType type);
 
 // Collective. Throws if a gather or a reduction, of equal ranges or unequal, is wrong on any rank. `probe` is on the
 // device, and has probe_bytes.

@@ -150,6 +150,7 @@ void CpuKernels::attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y
   const int64_t parts = std::min(aten::free_threads(), q.columns / k.columns);
   for_tasks(q, k, v, spec, parts, [&](const Task& task, Tiles& tiles) {
     task.for_blocks([&](const Block& block) {
+      if (block.start + block.end <= spec.first_wanted) return;
       const int64_t seen = block.first_key(block.first);
       block.load(q, tiles.queries);
       tiles.scores.set_product(tiles.queries.whole(), tiles.keys.rows(seen, block.end),

@@ -44,6 +44,7 @@ struct AttentionSpec {
   std::vector<int32_t> sample_edges;  // from 0 to the number of tokens
   std::optional<int64_t> window;      // a token sees this many, itself included
   float scale = 1 / std::sqrt(static_cast<float>(head_size));
+  int64_t first_wanted = 0;  // going forward, earlier tokens' outputs may be left out
 };
 
 struct DropoutSpec {

@@ -16,7 +16,7 @@ MicroBatch MicroBatch::part(int64_t first, int64_t end) const {
   for (Indices* array : {&it.ids, &it.positions, &it.dropout_keys}) *array = slice(*array, first, end - first);
   it.hidden = hidden.row_range(first, end - first);
   it.attention.sample_edges = {0, static_cast<int32_t>(end)};
-  it.earlier_tokens = first;
+  it.earlier_tokens = it.attention.first_wanted = first;
   return it;
 }
 

@@ -7,7 +7,9 @@ namespace {
 
 void warn_of(const checkpoint::Damage& damage) { log::warning("{}", damage.what()); }
 
-std::vector<checkpoint::Saved> candidates(const fs::path& output_dir, const checkpoint::Manifest& now) {
+}  // namespace
+
+std::vector<checkpoint::Saved> candidates_for_best(const fs::path& output_dir, const checkpoint::Manifest& now) {
   std::vector<checkpoint::Saved> saved = checkpoint::whole_checkpoints(output_dir, now.run.id, warn_of);
   const fs::path source = now.resumed_from.path;
   if (source.empty()) return saved;
@@ -18,10 +20,8 @@ std::vector<checkpoint::Saved> candidates(const fs::path& output_dir, const chec
   return saved;
 }
 
-}  // namespace
-
 bool write_best_as_final(checkpoint::RunFolder& folder, const fs::path& output_dir, const checkpoint::Manifest& now) {
-  std::vector<checkpoint::Saved> saved = candidates(output_dir, now);
+  std::vector<checkpoint::Saved> saved = candidates_for_best(output_dir, now);
   while (const checkpoint::Saved* best = checkpoint::best_of(saved)) {
     try {
       folder.write_final(best->path);
