@@ -77,7 +77,7 @@ std::optional<Holder> staying_holder(const fs::path& lease, double patience, con
   std::string first = first_line(lease);
   for (Stopwatch waited;; std::this_thread::sleep_for(poll_interval)) {
     const std::string now = first_line(lease);
-    const Holder holder(now);
+    Holder holder(now);
     const Life life = life_of(holder);
     const bool is_followed = !own.name.empty() && holder.lineage.name == own.name && holder.lineage.order < own.order;
     if (life == Life::gone || is_followed) return {};

@@ -83,6 +83,14 @@ WeightFiles open_base(const Reader& reader, const std::string& given) {
   return WeightFiles::of_model(model);
 }
 
+// For each tensor to write, its name in the base model.
+std::map<std::string, std::string> origins_in(const BaseWeights& base, const std::string& head_name) {
+  std::map<std::string, std::string> origins;
+  for (const std::string& name : base.files().names())
+    if (!is_derived(name)) origins[name == base.stored_name(head_name) ? head_name : name] = name;
+  return origins;
+}
+
 void write_merged(Reader& reader, const fs::path& folder, const ConsolidateOptions& options) {
   const AdapterTensors adapter(reader);
   Json config = model_config(reader, options.type.value_or(reader.manifest().run.base_type));
@@ -90,10 +98,7 @@ void write_merged(Reader& reader, const fs::path& folder, const ConsolidateOptio
   const bool is_neox = config.value("model_type", Json()) == "gpt_neox";
   const std::string embedding_name = is_neox ? "gpt_neox.embed_in.weight" : "model.embed_tokens.weight";
   const std::string head_name = is_neox && !adapter.changes("lm_head.weight") ? "embed_out.weight" : "lm_head.weight";
-  std::map<std::string, std::string> origins;  // of each tensor to write, in the base model
-  for (const std::string& name : base.files().names()) {
-    if (!is_derived(name)) origins[name == base.stored_name(head_name) ? head_name : name] = name;
-  }
+  std::map<std::string, std::string> origins = origins_in(base, head_name);
   // PEFT changes a tied embedding and head apart, so the result needs both.
   if (adapter.changes(head_name) || adapter.changes(embedding_name)) {
     if (base.files().contains(embedding_name)) origins.try_emplace(head_name, embedding_name);
@@ -124,9 +129,8 @@ void write_merged(Reader& reader, const fs::path& folder, const ConsolidateOptio
            if (pair != nullptr) merger.add(*pair, first, into);
          }});
   }
-  for (TensorSource& tensor : tensors)
-    if (is_neox && tensor.name == head_name)
-      tensor.name = "embed_out.weight";  // which all releases of transformers read
+  const auto head = std::ranges::find(tensors, head_name, &TensorSource::name);
+  if (is_neox && head != tensors.end()) head->name = "embed_out.weight";  // which all releases of transformers read
   write_json(folder / "config.json", config);
   write_weights(folder, std::move(tensors));
 }

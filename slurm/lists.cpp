@@ -28,9 +28,8 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 
 std::optional<uint64_t> number_in(std::string_view digits) {
   uint64_t number = 0;
-  const char* end = digits.data() + digits.size();
-  const bool is_number =
-      !digits.empty() && digits.size() <= 18 && std::from_chars(digits.data(), end, number).ptr == end;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  const bool is_number = error == std::errc() && digits.size() <= 18 && end == std::to_address(digits.end());
   return is_number ? std::optional(number) : std::nullopt;
 }
 

@@ -66,8 +66,11 @@ class TrainedModel {
   }
 
   void read(const Job& job, const Tensor& tensor, int64_t first, std::span<float> into) {
-    if (base_ && !trained_.contains(tensor.name)) return base_->read(job, tensor, first, into);
-    reader_.read(tensor.name, checkpoint::weight_field, first, std::as_writable_bytes(into));
+    if (base_ && !trained_.contains(tensor.name)) {
+      base_->read(job, tensor, first, into);
+    } else {
+      reader_.read(tensor.name, checkpoint::weight_field, first, std::as_writable_bytes(into));
+    }
   }
 
  private:

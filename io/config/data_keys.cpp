@@ -74,16 +74,20 @@ Codec<std::string> template_name() {
   return codec;
 }
 
+// `type: sharegpt` has older spellings.
+std::string newer_role(const std::string& role) {
+  if (role == "input") return "user";
+  return role == "output" ? "assistant" : role;
+}
+
 Binding roles(std::map<std::string, std::string>& role_of) {
   const auto read = [&role_of](const Value& value) {
     if (!value.is(Kind::mapping)) reject(value, "a mapping like `{user: [human], assistant: [gpt]}`");
     for (const Value& role : value.items) {
       std::vector<std::string> names;
       if (!role.is(Kind::null)) listed_in(names, text(), "").read(role);
-      // The older spelling, of `type: sharegpt`.
-      const std::string meant = role.key == "input" ? "user" : role.key;
       for (const std::string& name : names)
-        if (name != role.key) role_of[name] = meant == "output" ? "assistant" : meant;
+        if (name != role.key) role_of[name] = newer_role(role.key);
     }
   };
   const auto write = [&role_of] {

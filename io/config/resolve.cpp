@@ -229,9 +229,10 @@ void resolve_dataset(DatasetConfig& dataset, const DataConfig& data, const std::
                                dataset.path.is_absolute() ? "" : " in the working folder or beside the config"));
   }
   // The paths are then the user's own, as with `load_dataset("json", data_files=...)`.
+  const std::string files_key = item + "data_files";
   for (std::string& file : dataset.data_files)
     if (is_one_of({Value::Kind::scalar, {}, path}, "json csv parquet text"))
-      file = data_path().read({Value::Kind::scalar, reading.place_of(item + "data_files"), file});
+      file = data_path().read({Value::Kind::scalar, reading.place_of(files_key), file});
 
   if (dataset.chat_template == "jinja" && !data.chat_template_jinja.empty()) dataset.chat_template.clear();
   resolve_template(dataset.chat_template, dataset.chat_template_jinja, item, reading);

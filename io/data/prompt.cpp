@@ -26,7 +26,8 @@ std::vector<int32_t> prompt_ids(const std::string& text, bool raw, const DataCon
   const PromptFormat& own = dataset.prompt;
   Json record;
   record[own.field_instruction.empty() ? "instruction" : own.field_instruction] = text;
-  record[!own.field_output.empty() ? own.field_output : (dataset.type == Type::dolly ? "response" : "output")] = "";
+  const char* usual_output = dataset.type == Type::dolly ? "response" : "output";
+  record[own.field_output.empty() ? usual_output : own.field_output] = "";
   return instruction_encoder(dataset, data, tokenizer, vocab_size)(record).ids;
 }
 

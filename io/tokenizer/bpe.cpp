@@ -109,8 +109,11 @@ const Bpe::Merge* Bpe::merge_of(int32_t left, int32_t right) const {
 
 void Bpe::encode(Piece word, Scratch& scratch, std::vector<Token>& tokens) const {
   const auto whole = whole_words_.find(word.text);
-  if (whole == whole_words_.end()) return encode_by_merging(word, scratch, tokens);
-  tokens.push_back({whole->second, word.origins.front().begin, word.origins.back().end});
+  if (whole == whole_words_.end()) {
+    encode_by_merging(word, scratch, tokens);
+  } else {
+    tokens.push_back({whole->second, word.origins.front().begin, word.origins.back().end});
+  }
 }
 
 void Bpe::encode_by_merging(Piece word, Scratch& scratch, std::vector<Token>& tokens) const {

@@ -46,7 +46,7 @@ std::optional<int64_t> memory_cap(const Config& config) {
   char* unit = nullptr;
   const double number = std::strtod(text.c_str(), &unit);
   const size_t power = *unit == '\0' ? 1 : std::string_view("KMGT").find(static_cast<char>(std::toupper(*unit)));
-  if (unit == text.c_str() || power == std::string_view::npos || !(number >= 0 && number < 1e12) ||
+  if (unit == text.c_str() || power == std::string_view::npos || std::isnan(number) || number < 0 ||
       std::ldexp(number, 10 * static_cast<int>(power + 1)) > 1e18)
     throw InputError("{}: slurm.mem is {:.40?}. Write it like 200G.", text_of(config.file), text);
   if (number == 0) return {};

@@ -211,8 +211,7 @@ bool Supervisor::has_enough_hosts() {
   return true;
 }
 
-Verdict Supervisor::launch_once() {
-  const Placement placement = pool_.placement();
+orders::ForShepherd Supervisor::next_orders(const Placement& placement) {
   orders::ForShepherd orders{
       config_.launch.rank_wrapper + Words{orders::program("ballast-rank"), "train", frozen_file(config_)},
       config_.launch.env};
@@ -225,19 +224,21 @@ Verdict Supervisor::launch_once() {
   orders.environment[orders::variable_name] =
       orders::pack(orders::ForRank{claim_.generation() * most_launches + ++launches_, config_.file});
   std::vector<int> counts;
-  state_.hosts.clear();
-  for (const Host& host : placement) {
-    counts.push_back(host.tasks);
-    state_.hosts.push_back(host.name);
-  }
+  std::ranges::transform(placement, std::back_inserter(counts), &Host::tasks);
   orders.ranks_of_hosts = slurm::compress_counts(counts);
   orders.binds = !starter_.leaves_binding();
   orders.on_gpus = pool_.device() == DeviceKind::cuda;
+  return orders;
+}
 
+Verdict Supervisor::launch_once() {
+  const Placement placement = pool_.placement();
+  state_.hosts.clear();
+  for (const Host& host : placement) state_.hosts.push_back(host.name);
   log::info("Starting {}, with {}", describe(placement), starter_.name());
   state_.ranks = rank_count(placement);
   since_launch_ = {};
-  Attempt& attempt = attempts_.emplace_back(config_, starter_, pool_, placement, orders);
+  Attempt& attempt = attempts_.emplace_back(config_, starter_, pool_, placement, next_orders(placement));
   if (!assignment_.hosts.slurm_job.empty()) job_.post_watchdog(starter_, placement);
   const Verdict verdict = watch(attempt);
 
@@ -263,34 +264,40 @@ Verdict Supervisor::launch_once() {
   return verdict;
 }
 
+void Supervisor::note_progress(const Attempt& attempt, bool has_ended) {
+  const Monitor& monitor = attempt.monitor();
+  if (monitor.furthest_phase() >= Phase::checking && !std::exchange(has_claimed_, true) && assignment_.fresh) {
+    state_.fresh_job = job_.id();
+    record(state_.stage);
+  }
+  if (!monitor.has_trained()) return;
+  if (!is_same(proven_, attempt.placement())) proven_ = attempt.placement();
+  const bool is_news =
+      state_.stage < Stage::stopping &&
+      (state_.stage != Stage::running || (state_.step != monitor.step() && since_recorded_.seconds() > 5));
+  if (is_news || has_ended) state_.step = monitor.step();
+  state_.total_steps = monitor.total_steps();
+  if (is_news) record(Stage::running);
+}
+
+bool Supervisor::have_hosts_changed(const Placement& used) const {
+  const Placement offered = pool_.placement();
+  return !is_same(offered, used) && !is_same(offered, too_few_) && std::ssize(offered) >= config_.launch.min_nodes &&
+         !pool_.is_asking_new_host();
+}
+
 Verdict Supervisor::watch(Attempt& attempt) {
   const Monitor& monitor = attempt.monitor();
   std::optional<Stopwatch> since_stop;
   while (true) {
     const std::optional<Verdict> verdict = attempt.listen();
-    if (monitor.furthest_phase() >= Phase::checking && !std::exchange(has_claimed_, true) && assignment_.fresh) {
-      state_.fresh_job = job_.id();
-      record(state_.stage);
-    }
-    if (monitor.has_trained()) {
-      if (!is_same(proven_, attempt.placement())) proven_ = attempt.placement();
-      const bool is_news =
-          state_.stage < Stage::stopping &&
-          (state_.stage != Stage::running || (state_.step != monitor.step() && since_recorded_.seconds() > 5));
-      if (is_news || verdict) state_.step = monitor.step();
-      state_.total_steps = monitor.total_steps();
-      if (is_news) record(Stage::running);
-    }
+    note_progress(attempt, verdict.has_value());
     if (verdict) return *verdict;
 
     tend();
     pool_.tend();
-    if (monitor.has_trained() && stop_ == Stop::none) {
-      const Placement offered = pool_.placement();
-      if (!is_same(offered, attempt.placement()) && !is_same(offered, too_few_) &&
-          std::ssize(offered) >= config_.launch.min_nodes && !pool_.is_asking_new_host())
-        want_stop(Stop::resize, "a change of hosts");
-    }
+    if (monitor.has_trained() && stop_ == Stop::none && have_hosts_changed(attempt.placement()))
+      want_stop(Stop::resize, "a change of hosts");
     if (stop_ == Stop::none) continue;
     if (!since_stop) since_stop.emplace();
     // Ranks that haven't trained have nothing to save, but the news that they have may be on its way.

@@ -35,8 +35,11 @@ class Supervisor {
   void take_over_state();
   void find_hosts();
   ExitStatus launch_until_over();
+  orders::ForShepherd next_orders(const Placement& placement);
   Verdict launch_once();
   Verdict watch(Attempt& attempt);
+  void note_progress(const Attempt& attempt, bool has_ended);
+  bool have_hosts_changed(const Placement& used) const;
   bool tend();
   void want_stop(Stop stop, std::string reason);
   void want_stop_for(int signal);

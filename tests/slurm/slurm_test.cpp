@@ -33,7 +33,7 @@ TEST(Lists, RefusesWhatIsMalformedOrHuge) {
 }
 
 TEST(Lists, RandomListsExpandToWhatTheyWereMadeFrom) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must be repeatable
   for (int round = 0; round < 500; ++round) {
     std::string list;
     std::vector<std::string> names;
@@ -74,7 +74,7 @@ TEST(Allocation, Row30HasTheNodesOfAllComponents) {
 }
 
 TEST(BatchScript, BashReadsBackRandomWords) {
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): a failure must be repeatable
   constexpr std::string_view letters = " \t\n\r'\"\\$`!#*?~;&|<>(){}[]=%a0f\x01\xc3";
   BatchScript script{.command = {"printf", "%s\\0"}};
   std::string expected;

@@ -60,7 +60,7 @@ HWY_INLINE Vector exp(Vector x) {
   const Vector rounder = all(0x1.8p23F + 127);
   const Vector biased = hn::MulAdd(bounded, all(std::numbers::log2e_v<float>), rounder);
   const Vector n = biased - rounder;
-  constexpr float coarse_ln2 = 0.693359375F;  // whose product with n is exact
+  constexpr float coarse_ln2 = 355.0F / 512;  // whose product with n is exact
   constexpr auto fine_ln2 = static_cast<float>(std::numbers::ln2 - coarse_ln2);
   const Vector rest = hn::NegMulAdd(n, all(fine_ln2), hn::NegMulAdd(n, all(coarse_ln2), bounded));
   Vector series = all(1.0F / 5040);
