@@ -61,7 +61,9 @@ def with_torchrun(bench: Bench, model: Path, kind: str) -> tuple[float, int]:
     folder.mkdir()
     words = ["--nnodes=1:3", "--max-restarts=10", "--rdzv-backend=c10d", "--rdzv-endpoint=n1:29400", "--rdzv-id=1"]
     words += ["-m", "bench.torchrun_rank", str(model), str(folder)]
-    srun = ["srun", "--no-kill", "--kill-on-bad-exit=0", sys.executable, "-m", "torch.distributed.run", *words]
+    # With the usual shared store, restarted ranks find the addresses of the dead ones, and never connect.
+    srun = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", "srun", "--no-kill", "--kill-on-bad-exit=0"]
+    srun += [sys.executable, "-m", "torch.distributed.run", *words]
 
     def steps_of_launches() -> list[list[int]]:
         launches: dict[int, list[int]] = {}
