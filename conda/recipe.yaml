@@ -31,9 +31,9 @@ requirements:
     - if: cuda
       then: cuda-nvcc 12.9.*
   host:
-    - libtorch 2.10.0 ${{ "cuda129" if cuda else "cpu" }}_mkl*
+    - libtorch 2.10.0.* ${{ "cuda129" if cuda else "cpu" }}_mkl*
     - openmpi 5.0.*
-    - hdf5 1.14.6 nompi*
+    - hdf5 1.14.6.* nompi*
     - highfive 3.2.*
     - xxhash 0.8.*
     - libhwy 1.4.*
@@ -53,7 +53,7 @@ requirements:
     - if: cuda
       then: [cuda-version 12.9.*, cuda-cudart-dev, cuda-nvrtc-dev, libcublas-dev, libcusparse-dev, libcusolver-dev, nccl]
   run:
-    - libtorch 2.10.0 ${{ "cuda129" if cuda else "cpu" }}_mkl*
+    - libtorch 2.10.0.* ${{ "cuda129" if cuda else "cpu" }}_mkl*
 
 tests:
   - script:
