@@ -9,9 +9,13 @@
 namespace ballast {
 namespace {
 
-std::string first_of(const Json& object, std::initializer_list<const char*> names) {
-  const auto* found = std::ranges::find_if(names, [&](const char* name) { return object.contains(name); });
-  return found == names.end() ? "" : *found;
+// The key as the object spells it, in any letter case.
+std::string first_of(const Json& object, std::initializer_list<std::string_view> names) {
+  const auto lower = [](char c) { return std::tolower(static_cast<unsigned char>(c)); };
+  for (const std::string_view name : names)
+    for (const auto& item : object.items())
+      if (std::ranges::equal(item.key(), name, {}, lower, lower)) return item.key();
+  return "";
 }
 
 // A table's cell may hold JSON.
@@ -38,11 +42,11 @@ std::optional<Recognised> as_pairs(const Json& record) {
   const std::string asked = first_of(record, {"instruction", "prompt", "question", "query", "problem", "input"});
   const std::string answer = first_of(record, {"output", "response", "completion", "answer", "solution", "target"});
   if (asked.empty() || answer.empty()) return {};
-  const std::string extra = asked == "input" ? "" : first_of(record, {"input", "context"});
+  const std::string extra = asked == first_of(record, {"input"}) ? "" : first_of(record, {"input", "context"});
   const std::string system = first_of(record, {"system", "system_prompt"});
   const std::string description = fmt::format("pairs of `{0}` and `{1}`; only `{1}` is trained", asked, answer);
   if (asked == "instruction" && system.empty()) {
-    if (answer == "output" && extra != "context") return Recognised{"type: alpaca\n", description};
+    if (answer == "output" && (extra.empty() || extra == "input")) return Recognised{"type: alpaca\n", description};
     if (answer == "response" && extra == "context") return Recognised{"type: dolly\n", description};
   }
   std::string lines = fmt::format("type:\n  field_instruction: {}\n  field_output: {}\n", asked, answer);

@@ -18,6 +18,7 @@ RECORDS = {
     "alpaca": {"instruction": ASKED, "input": "", "output": ANSWER},
     "dolly": {"instruction": "Answer.", "context": ASKED, "response": ANSWER, "category": "qa"},
     "pairs": {"question": ASKED, "answer": ANSWER},
+    "capitals": {"instruction": "Answer.", "Input": ASKED, "output": ANSWER},
     "pairs with a context": {"question": "Answer.", "context": ASKED, "answer": ANSWER},
     "pairs with a system prompt": {"system_prompt": ASKED, "question": "Answer.", "response": ANSWER},
     "sharegpt with a system prompt": {
