@@ -48,7 +48,7 @@ class Cluster:
         self.env = os.environ | {
             "SLURM_CONF": str(self.folder / "slurm.conf"),
             "OMPI_MCA_pml": "ob1",
-            "OMPI_MCA_btl": "self,sm,tcp",
+            "OMPI_MCA_btl": "self,vader,tcp",  # as both Open MPI 4 and 5 know it
             "OMPI_MCA_mpi_yield_when_idle": "1",
             "PRTE_MCA_plm_ssh_agent": str(self.folder / "bin/node-rsh"),
             "OMP_NUM_THREADS": "1",

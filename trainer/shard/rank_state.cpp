@@ -1,5 +1,7 @@
 #include "trainer/shard/rank_state.h"
 
+#include "trainer/profile/recorded_device.h"
+
 namespace ballast {
 namespace {
 

@@ -6,9 +6,12 @@
 #include "trainer/comm/world.h"
 #include "trainer/device/memory.h"
 #include "trainer/plan/plan.h"
-#include "trainer/profile/recorded_device.h"
 
 namespace ballast {
+
+namespace profile {
+class RecordedDevice;
+}
 
 // A rank's own range of a segment.
 struct Shard {
