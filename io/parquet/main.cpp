@@ -248,6 +248,9 @@ void print_rows(const char* path) {
 
 void limit_memory() {
   setenv("ARROW_DEFAULT_MEMORY_POOL", "system", 1);  // the others reserve far more than they use
+#ifdef __SANITIZE_ADDRESS__
+  return;  // its shadow memory alone is terabytes
+#endif
   rlimit limit{};
   getrlimit(RLIMIT_DATA, &limit);
   limit.rlim_cur = std::min(limit.rlim_cur, max_memory_bytes);
