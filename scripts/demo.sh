@@ -4,7 +4,12 @@ set -euo pipefail
 
 config=configs/demo/lora.yaml
 show() {
-  printf '\n$ %s\n' "$*" >&2
+  local word line=
+  for word in "$@"; do
+    [[ $word == *" "* ]] && word="'$word'"
+    line+=" $word"
+  done
+  printf '\n$%s\n' "$line" >&2
   "$@"
 }
 
