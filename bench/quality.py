@@ -1,5 +1,6 @@
 """What a real model learns, beside fp32 and beside transformers with peft and bitsandbytes."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +34,27 @@ def mean_loss(model: Any, samples: list[Sample]) -> Any:
 
 
 def demo(bench: Bench) -> None:
-    """the demo's evaluation loss, and what peft measures with its adapter"""
+    """the demo's evaluation loss and answers, beside peft's with its adapter"""
     config, run = ROOT / "configs/demo/lora.yaml", Run(bench.folder / "demo")
     execute(ROOT / "scripts/demo.sh", "--set", f"output_dir={run.folder}")
     trained = exported(bench, config)
     held_out = [sample for sample in exported(bench, config, "--set", "val_set_size=0") if sample not in trained]
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    adapted = peft.PeftModel.from_pretrained(base, run.folder / "final")
     with torch.no_grad():
-        theirs = mean_loss(peft.PeftModel.from_pretrained(base, run.folder / "final"), held_out).item()
+        theirs = mean_loss(adapted, held_out).item()
     first, last = run.evaluations[0], run.evaluations[-1]
     bench.report(f"from {first:.6f} to {last:.6f}", last < first)
     bench.report(f"peft: {theirs:.6f}; the target is within 0.001", abs(theirs - last) < 1e-3)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.folder / "final")
+    for prompt in ("What is the capital of Peru?", "Why is the sea salty?", "Write a poem about sharding."):
+        own = json.loads(execute("ballast", "generate", run.folder, "--prompt", prompt, "--json"))
+        chat = [{"role": "user", "content": prompt}]
+        asked = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+        ids = adapted.generate(**asked, max_new_tokens=128, do_sample=False)[0].tolist()
+        bench.report(
+            f"{len(own['ids'])} tokens, which are peft's: {own['text'][:60]!r}", own["prompt_ids"] + own["ids"] == ids
+        )
 
 
 def precision(bench: Bench) -> None:
