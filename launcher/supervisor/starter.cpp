@@ -21,7 +21,11 @@ Environment with_orders(Environment environment, const std::string& packed) {
 }
 
 // One from another MPI would start the ranks apart.
-std::string mpirun_program() { return access(BALLAST_MPIRUN, X_OK) == 0 ? BALLAST_MPIRUN : "mpirun"; }
+std::string mpirun_program() {
+  // conda shortens the path within the program, so the compiler mustn't measure it.
+  const char* volatile built_with = BALLAST_MPIRUN;
+  return access(built_with, X_OK) == 0 ? built_with : "mpirun";
+}
 
 // By name, so that no value shows in a list of processes.
 Words forwarding(const Environment& environment) {

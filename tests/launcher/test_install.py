@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -27,6 +28,15 @@ def test_a_moved_install_trains_and_consolidates_with_nothing_on_its_path(prefix
     assert (job.folder / "merged/model.safetensors").exists()
     for program in (prefix / "bin/ballast", *(prefix / "libexec/ballast").iterdir()):
         assert os.environ["BALLAST_BUILD_DIR"].encode() not in program.read_bytes()
+
+
+def test_the_path_of_mpirun_may_be_shortened_in_place_as_conda_does(prefix, job):
+    program = shutil.copytree(prefix, job.folder / "prefix") / "bin/ballast"
+    [path] = set(re.findall(rb"/[^\0]*/bin/mpi(?:exec|run)(?=\0)", program.read_bytes()))
+    (job.folder / "mpirun").symlink_to(path.decode())
+    program.write_bytes(program.read_bytes().replace(path, b"./mpirun".ljust(len(path), b"\0")))
+    output_of(program, "launch", job.config(max_steps=1), cwd=job.folder)
+    assert "$ ./mpirun --hostfile" in (job.output / "logs/launch.log").read_text()
 
 
 def test_the_version_names_the_build_and_its_libraries(prefix):
