@@ -177,6 +177,8 @@ def test_nothing_outlives_a_killed_supervisor(held):
         ranks = [process_of(held, rank) for rank in range(2)]
         running.process.kill()
         held.wait_until(lambda: not any(map(is_alive, ranks)))
+        # A process loses its program a moment before it has ended, and holds its claim until then.
+        held.wait_until(lambda: status_of(held)["state"] != "running")
     assert status_of(held)["state"] == "interrupted"
 
 
