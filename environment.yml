@@ -16,6 +16,7 @@ dependencies:
   - highfive=3.2
   - xxhash=0.8
   - libhwy=1.4
+  - libaio=0.3
   - libboost-devel=1.91
   - spdlog=1.17
   - fmt=12.1

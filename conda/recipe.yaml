@@ -37,6 +37,7 @@ requirements:
     - highfive 3.2.*
     - xxhash 0.8.*
     - libhwy 1.4.*
+    - libaio 0.3.*
     - libboost-devel 1.91.*
     - spdlog 1.17.*
     - fmt 12.1.*
@@ -54,6 +55,7 @@ requirements:
     - if: cuda
       then: [cuda-version 12.9.*, cuda-cudart-dev, cuda-nvrtc-dev, libcublas-dev, libcusparse-dev, libcusolver-dev, nccl >=2.27]
   run:
+    - libaio 0.3.*
     - libtorch 2.10.0.* ${{ "cuda129" if cuda else "cpu" }}_mkl*
 
 tests:

@@ -126,7 +126,7 @@ void fit(Draft& draft, const fs::path& model_folder, const Hardware& hardware) {
       draft.quantizes = quantizes;
       const Job job(parsed(draft.text()), read_architecture(model_folder, draft.sequence_len), hardware);
       const Plan plan = make_plan(job);
-      if (plan.fits() && (quantizes || !plan.settings.offload_parameters)) {
+      if (plan.fits() && (quantizes || plan.settings.offload_parameters.units() == 0)) {
         log::info("It fits this machine: {} {} rank{}, with {} planned on the first", draft.ranks,
                   name_of(hardware.kind), draft.ranks == 1 ? "" : "s", format_bytes(plan.buffers_of(0).device_bytes()));
         return;

@@ -7,6 +7,7 @@ target_link_libraries(ballast_plan PUBLIC ballast_checkpoint PRIVATE ballast_slu
 set_source_files_properties(plan/buffers.cpp PROPERTIES COMPILE_DEFINITIONS
                                                         BALLAST_PROCESS_MEBIBYTES=$<IF:$<BOOL:${BALLAST_CUDA}>,512,256>)
 
+find_library(aio_library aio REQUIRED)
 find_package(hwy REQUIRED)
 find_package(MPI REQUIRED COMPONENTS C)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
@@ -32,7 +33,7 @@ if(BALLAST_CUDA)
 else()
   ballast_library(device device comm no_cuda)
 endif()
-target_link_libraries(ballast_device PUBLIC ballast_kernels PRIVATE MPI::MPI_C)
+target_link_libraries(ballast_device PUBLIC ballast_kernels PRIVATE MPI::MPI_C ${aio_library})
 target_compile_definitions(ballast_device PRIVATE OMPI_SKIP_MPICXX)
 
 ballast_library(doctor doctor)

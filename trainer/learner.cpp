@@ -7,6 +7,7 @@
 #include "io/log.h"
 #include "io/progress.h"
 #include "io/random.h"
+#include "trainer/plan/estimate.h"
 
 namespace ballast {
 namespace {
@@ -40,12 +41,12 @@ std::string list_rows(std::span<const int64_t> numbers) {
   return numbers.size() > most ? text + fmt::format(" and {} more", numbers.size() - most) : text;
 }
 
-[[noreturn]] void stop_early(const RankState& rank, int64_t step, const std::string& problem) {
+[[noreturn]] void stop_early(const RankState& rank, int64_t step, const std::string& problem, bool has_updated = false) {
   throw SharedError(
       ExitStatus::failed,
-      fmt::format("Step {}: {}. The weights weren't updated, and no checkpoint holds this step. Check the "
+      fmt::format("Step {}: {}. {} checkpoint holds this step. Check the "
                   "model's weights, and try a lower learning_rate{}.",
-                  step, problem, rank.job.scales_loss() ? ", or bf16 or fp32 in place of fp16" : ""));
+                  step, problem, has_updated ? "No" : "The weights weren't updated, and no", rank.job.scales_loss() ? ", or bf16 or fp32 in place of fp16" : ""));
 }
 
 }  // namespace
@@ -56,17 +57,25 @@ Learner::Learner(RankState& rank)
       balancer_(Balancer::of(rank.job, rank.plan)),
       passes_(rank, balancer_.split()),
       optimizer_(rank),
-      loss_scale_{rank.job.scales_loss()} {}
+      loss_scale_{rank.job.scales_loss()},
+      updates_early_(may_update_early(rank.job) && rank.settings.offload_optimizer.units() > 0) {}
 
 StepResult Learner::step(int64_t step, const Split& data, const std::vector<int64_t>& row_numbers, double learning_rate,
                          const std::function<void()>& before_update) {
   const Batch batch(data, row_numbers);
   const uint64_t dropout_seed = mix(static_cast<uint64_t>(rank_.job.config.seed), static_cast<uint64_t>(step));
+  // A loss that isn't finite leaves the weights as they are, so that its cause can be found.
+  const EarlyUpdates early{[&](double loss) {
+                             rank_.world.sum(std::span(&loss, 1));
+                             before_update();
+                             return std::isfinite(loss);
+                           },
+                           [&](int unit) { optimizer_.update_early(unit, {step, learning_rate, 1}); }};
   while (true) {
     const double scale = loss_scale_.value;
-    const LossTotals own = passes_.forward_and_backward(batch.rows, dropout_seed, scale, batch.labels);
+    const LossTotals own = passes_.forward_and_backward(batch.rows, dropout_seed, scale, batch.labels, updates_early_ ? &early : nullptr);
 
-    std::vector<double> sums = optimizer_.gradient_squares();
+    std::vector<double> sums = passes_.gradient_squares();
     const size_t units = sums.size();
     sums.insert(sums.end(), {own.loss, own.correct});
     sums.resize(units + 2 + rank_.world.size());
@@ -99,30 +108,37 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
       stop_early(rank_, step,
                  fmt::format("the gradient of {} isn't finite on {} of the prepared data{}",
                              rank_.job.parameters.units[unit].name, list_rows(row_numbers),
-                             loss_scale_.dynamic ? ", even at the lowest loss scale" : ""));
+                             loss_scale_.dynamic ? ", even at the lowest loss scale" : ""), updates_early_);
     }
     log::info("Step {} overflowed fp16: repeating it with a loss scale of {}", step, loss_scale_.value);
   }
 }
 
 void Learner::rebalance(std::span<const double> speeds) {
-  if (!rank_.job.rebalances() || !balancer_.observe(speeds)) return;
+  if (!rank_.job.rebalances()) return;
+  // Ranks that share their rows go at the pace of the slowest.
+  const int64_t size = rank_.settings.row_ranks;
+  std::vector<double> of_groups(balancer_.split().shares.size());
+  for (int64_t rank = 0; rank < std::ssize(speeds); ++rank)
+    if (double& pace = of_groups[rank / size]; pace == 0 || (speeds[rank] > 0 && speeds[rank] < pace)) pace = speeds[rank];
+  if (!balancer_.observe(of_groups)) return;
   const std::vector<double>& rows = balancer_.split().shares;
   const auto [fewest, most] = std::ranges::minmax_element(rows);
   log::info("Dealing the rows anew, by the ranks' speeds: from {} for rank {} to {} for rank {}", *fewest,
-            fewest - rows.begin(), *most, most - rows.begin());
+            (fewest - rows.begin()) * size, *most, (most - rows.begin()) * size);
 }
 
 std::string Learner::explain_loss(const Split& data, const std::vector<int64_t>& row_numbers, uint64_t dropout_seed) {
-  std::vector<double> units(row_numbers.size());  // for each row, from 1
+  const auto size = static_cast<size_t>(rank_.settings.row_ranks);
+  std::vector<double> units(row_numbers.size() * size);  // from 1, for each row and each rank that shares it
   for (const Passes::Fault& fault : passes_.find_faults(Batch(data, row_numbers).rows, dropout_seed))
-    units[fault.place] = fault.unit + 1;
+    units[fault.place * size + rank_.row_group.index()] = fault.unit + 1;
   rank_.world.sum(units);
   std::vector<int64_t> faulty;
   size_t earliest = rank_.job.parameters.units.size() - 1;
   for (size_t place = 0; place < units.size(); ++place) {
     if (units[place] == 0) continue;
-    faulty.push_back(row_numbers[place]);
+    if (faulty.empty() || faulty.back() != row_numbers[place / size]) faulty.push_back(row_numbers[place / size]);
     earliest = std::min(earliest, static_cast<size_t>(units[place]) - 1);
   }
   if (faulty.empty()) return fmt::format("the loss isn't finite on {} of the prepared data", list_rows(row_numbers));

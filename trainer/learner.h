@@ -23,7 +23,8 @@ class Learner {
   explicit Learner(RankState& rank);
 
   // Repeats a batch that overflows fp16 at a lower loss scale. Throws, with no weight changed, if nothing helps.
-  // No weight or optimizer state changes before `before_update` returns.
+  // No weight or optimizer state changes before `before_update` returns. Only where the host updates units during the
+  // backward pass may some have changed when a gradient proves not to be finite.
   StepResult step(int64_t step, const Split& data, const std::vector<int64_t>& row_numbers, double learning_rate,
                   const std::function<void()>& before_update);
 
@@ -43,6 +44,7 @@ class Learner {
   Passes passes_;
   Optimizer optimizer_;
   LossScale loss_scale_;
+  bool updates_early_;
 };
 
 }  // namespace ballast

@@ -1,5 +1,7 @@
 #include "io/config/config.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
@@ -50,9 +52,11 @@ void add_problem_of_model(const ConfigSource& source, const Config& settings, Re
 }
 
 void retune(Config& settings) {
-  // The micro-batch is a factor of the default global batch, which affects the result.
+  // The micro-batch and the ranks that share a row are factors of the default global batch, which affects the result.
   if (!settings.loop.global_batch_size) {
     settings.loop.gradient_accumulation_steps *= settings.tuning.micro_batch_size.value_or(1);
+    if (settings.tuning.context_parallel_size.value_or(1) > 1)
+      settings.loop.tensor_parallel_size = settings.tuning.context_parallel_size;
   }
   settings.tuning = {};
 }
@@ -86,6 +90,11 @@ Config load_config(const ConfigSource& source, ConfigUse use) {
   note_included_files(root, settings.included_files);
   if (source.retune) retune(settings);
 
+  if (!reading.done_another_way.empty() && !source.is_quiet)
+    log::info(
+        "Ballast doesn't split the model as {} would. It trains the same result, on the same global batch, by sharding "
+        "the state and by sharing rows between ranks.",
+        fmt::join(reading.done_another_way, " and "));
   std::string names;
   for (const std::string& name : reading.without_effect) names += (names.empty() ? "" : ", ") + name;
   if (names.empty() || source.is_quiet) return settings;

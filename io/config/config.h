@@ -156,6 +156,7 @@ struct LoopConfig {
   std::optional<int64_t> max_steps;  // in place of num_epochs
   std::optional<int64_t> global_batch_size;
   int64_t gradient_accumulation_steps = 1;
+  std::optional<int64_t> tensor_parallel_size;  // this many ranks count as one in the default global batch
   Interval logging;
   Interval evaluation;
   Interval saving;
@@ -176,6 +177,21 @@ enum class DeviceKind { cpu, cuda, simulated };
 enum class Precision { fp32, bf16, fp16 };
 enum class Sharding { full, node, replicate_frozen };
 
+// How many of a model's units keep one kind of state in host memory, and how many on a disk. The rest keep it on the
+// device. A count may be larger than the model.
+struct Offload {
+  static constexpr int64_t all = 1'000'000'000;
+
+  int64_t units() const { return host + disk; }
+  bool operator==(const Offload&) const = default;
+
+  int64_t host = 0;
+  int64_t disk = 0;
+};
+
+// As a config spells it: none, cpu, nvme, or counts such as cpu:12+nvme:40.
+std::string text_of(Offload offload);
+
 // The settings that affect only memory and speed. `--retune` resets them.
 struct TuningConfig {
   Auto<int64_t> micro_batch_size;
@@ -183,9 +199,10 @@ struct TuningConfig {
   Auto<Sharding> sharding;
   Auto<bool> gradient_checkpointing;
   Auto<bool> keep_gathered;  // gathered weights stay until the step ends
-  Auto<bool> offload_parameters;
-  Auto<bool> offload_optimizer;
-  Auto<bool> offload_activations;
+  Auto<Offload> offload_parameters;
+  Auto<Offload> offload_optimizer;
+  Auto<Offload> offload_activations;
+  Auto<int64_t> context_parallel_size;  // ranks that share each row
   Auto<bool> snapshot_to_host;  // a save copies the device's state to the host, and writes it from there
   Auto<int64_t> mlp_tile_tokens;
   std::vector<double> batch_shares;  // one for each rank; empty is auto
@@ -204,6 +221,7 @@ struct NodeGroup {
   std::string constraint;
   std::string gres;
   std::string time;
+  std::optional<int64_t> local_disk;  // bytes free in offload.folder
 
   bool operator==(const NodeGroup&) const = default;
 };
@@ -213,6 +231,8 @@ struct HardwareConfig {
   std::vector<int64_t> device_memory;                      // bytes: none (auto), one for all, or one for each rank
   std::vector<std::string> simulated_gpu = {"a100-80gb"};  // one for all, or one for each rank
   std::vector<NodeGroup> nodes;                            // cluster.nodes
+  std::string offload_folder;  // on each node's own disk, before its variables are expanded; empty if there is none
+  std::optional<int64_t> disk_rate;  // of that disk, in bytes a second
 
   bool operator==(const HardwareConfig&) const = default;
 };

@@ -30,6 +30,10 @@ void add_honoured_keys(Keys& keys, DeepSpeed& it) {
       "`cpu` is `offload.optimizer: cpu`. The others leave it to the plan.");
   add(keys, "zero_optimization.offload_param.device", honoured, held_in(it.offload_parameters, offload),
       "Likewise, `offload.parameters`.");
+  add(keys, "zero_optimization.offload_optimizer.nvme_path", honoured, held_in(it.optimizer_folder, text()),
+      "With `device: nvme`, it is `offload.folder`. The plan then puts on that disk what doesn't fit in memory.");
+  add(keys, "zero_optimization.offload_param.nvme_path", honoured, held_in(it.parameters_folder, text()),
+      "The same. If both are set, the optimizer's is used.");
   add(keys, "optimizer.type", honoured,
       held_in(it.optimizer, choice_by_index({"adamw adam fusedadam cpuadam deepspeedcpuadam"})),
       "`optimizer: adamw_torch`.");
@@ -145,14 +149,23 @@ void fold_scheduler(const DeepSpeed& it, const Reading& own, Folding& folding) {
   if (decays) folding.require_if_set("scheduler.params.total_num_steps", "max_steps", it.total_steps);
 }
 
-void fold_memory(const DeepSpeed& it, Reading& yaml, Folding& folding) {
+void fold_memory(const DeepSpeed& it, const Config& config, Reading& yaml, Folding& folding) {
   if (it.stage == 3) folding.suggest("zero_optimization.stage", "sharding", "full");
-  for (const auto& [from, to, device] :
-       {std::tuple("zero_optimization.offload_optimizer.device", "offload.optimizer", it.offload_optimizer),
-        std::tuple("zero_optimization.offload_param.device", "offload.parameters", it.offload_parameters)}) {
-    if (device == DeepSpeed::Offload::cpu) folding.suggest(from, to, "cpu");
-    if (device == DeepSpeed::Offload::nvme)
-      yaml.without_effect.push_back(fmt::format("DeepSpeed's {} (the plan offloads to host memory only)", from));
+  for (const auto& [section, to, device, folder] :
+       {std::tuple("zero_optimization.offload_optimizer.", "offload.optimizer", it.offload_optimizer, it.optimizer_folder),
+        std::tuple("zero_optimization.offload_param.", "offload.parameters", it.offload_parameters,
+                   it.parameters_folder)}) {
+    const std::string device_key = std::string(section) + "device";
+    const std::string folder_key = std::string(section) + "nvme_path";
+    if (device == DeepSpeed::Offload::cpu) folding.suggest(device_key, to, "cpu");
+    const bool is_nvme = device == DeepSpeed::Offload::nvme;
+    if (is_nvme && folder.empty()) {
+      yaml.without_effect.push_back(fmt::format("DeepSpeed's {} (it has no nvme_path)", device_key));
+    } else if (!is_nvme && !folder.empty()) {
+      yaml.without_effect.push_back(fmt::format("DeepSpeed's {} (its device isn't nvme)", folder_key));
+    } else if (is_nvme && folder != config.hardware.offload_folder) {
+      folding.suggest(folder_key, "offload.folder", folder);
+    }
   }
 }
 
@@ -205,7 +218,7 @@ void apply_deepspeed(const Value& source, Draft& draft, Reading& reading) {
   fold_precision(settings, draft, folding);
   fold_optimizer(settings, own, reading, folding);
   fold_scheduler(settings, own, folding);
-  fold_memory(settings, reading, folding);
+  fold_memory(settings, draft.config, reading, folding);
 }
 
 }  // namespace ballast::config

@@ -14,6 +14,7 @@ struct DeepSpeed {
   Auto<double> gradient_clipping;
   Auto<bool> fp16, bf16;
   std::optional<Offload> offload_optimizer, offload_parameters;
+  std::string optimizer_folder, parameters_folder;
   std::optional<int> optimizer;
   Auto<double> learning_rate, epsilon, weight_decay;
   std::vector<double> betas;

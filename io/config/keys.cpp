@@ -19,6 +19,7 @@ Keys node_group_keys(NodeGroup& group) {
   add(keys, "gpus", honoured, held_in(group.gpus, integer(1, 1024)), "GPUs in each; on CPUs, ranks.");
   add(keys, "gpu", honoured, held_in(group.gpu, text()), "Their model, such as `a100-80gb`; `device: cpu` needs none.");
   add(keys, "host_memory", honoured, held_in(group.host_memory, size()), "What the job gets of each. Required.");
+  add(keys, "local_disk", honoured, held_in(group.local_disk, size()), "What is free in `offload.folder` on each.");
   add(keys, "cpus", honoured, held_in(group.cpus, integer(1, 65536)), "Cores to ask for on each.");
   add(keys, "partition", honoured, held_in(group.partition, text()), "For sbatch, as are the next three.");
   add(keys, "constraint", honoured, held_in(group.constraint, text()), "The features that the nodes must have.");
@@ -172,8 +173,8 @@ Codec<bool> recomputation() {
   return codec;
 }
 
-void add_tuning_keys(Keys& keys, TuningConfig& tuning) {
-  const auto offload = choice<bool>({"none false", "cpu true legacy"});
+void add_tuning_keys(Keys& keys, TuningConfig& tuning, HardwareConfig& hardware) {
+  const Codec<Offload> offload = offload_places();
   add(keys, "micro_batch_size", honoured, held_in(tuning.micro_batch_size, integer(1), "auto"),
       "Rows that a rank computes at once.");
   add(keys, "wave_size", honoured, held_in(tuning.wave_size, integer(1), "auto"),
@@ -186,11 +187,18 @@ void add_tuning_keys(Keys& keys, TuningConfig& tuning) {
   add(keys, "keep_gathered", honoured, held_in(tuning.keep_gathered, flag(), "auto"),
       "Keeps gathered weights until the step ends.");
   add(keys, "offload.parameters", honoured, held_in(tuning.offload_parameters, offload, "auto"),
-      "Keeps the weights in host memory.");
+      "Keeps the weights in host memory, or on a disk. `auto` chooses for each unit, and fills the GPU first.");
   add(keys, "offload.optimizer", honoured, held_in(tuning.offload_optimizer, offload, "auto"),
       "The same for gradients and optimizer state.");
   add(keys, "offload.activations activation_offloading", honoured, held_in(tuning.offload_activations, offload, "auto"),
-      "The same for saved activations.");
+      "The same for each block's saved input.");
+  add(keys, "offload.folder", honoured, held_in(hardware.offload_folder, text()),
+      "A folder on each node's own disk, which may name variables such as `$TMPDIR`. `nvme` needs it.");
+  add(keys, "offload.disk_rate", honoured, held_in(hardware.disk_rate, size()),
+      "What that disk reads or writes in a second, for the estimate. Without it, the plan assumes 2 GiB.");
+  add(keys, "context_parallel_size sequence_parallel_degree", honoured,
+      held_in(tuning.context_parallel_size, integer(1, 1024), "auto"),
+      "Ranks that share each row. A number also divides the default of `global_batch_size`.");
   add(keys, "snapshot_to_host", honoured, held_in(tuning.snapshot_to_host, flag(), "auto"),
       "A save copies a GPU's state to host memory first, so that training needn't wait for the disk.");
   add(keys, "mlp_tile_tokens", honoured, held_in(tuning.mlp_tile_tokens, integer(1), "auto"),
@@ -223,6 +231,11 @@ void add_other_trainers_keys(Keys& keys, Draft& draft) {
       "True offloads the parameters and the optimizer. False leaves that to the plan.");
   add(keys, "fsdp_config.activation_checkpointing fsdp_config.fsdp_activation_checkpointing", honoured,
       held_in(draft.fsdp.activation_checkpointing, flag()), "True is `gradient_checkpointing: true`.");
+  add(keys, "tensor_parallel_size", honoured, held_in(draft.config.loop.tensor_parallel_size, integer(1, 1 << 20)),
+      "Divides the default of `global_batch_size`, and multiplies a `context_parallel_size` that is a number.");
+  add(keys, "dp_shard_size", honoured, held_in(draft.dp_shard_size, integer(1)),
+      "Is accepted, with a notice. `sharding` decides.");
+  add(keys, "dp_replicate_size", honoured, held_in(draft.dp_replicate_size, integer(1)), "The same.");
 }
 
 void add_hardware_keys(Keys& keys, HardwareConfig& hardware) {
@@ -244,7 +257,7 @@ std::vector<Key> key_table(Draft& draft) {
   add_data_keys(keys, draft);
   add_optimizer_keys(keys, draft);
   add_loop_keys(keys, draft);
-  add_tuning_keys(keys, draft.config.tuning);
+  add_tuning_keys(keys, draft.config.tuning, draft.config.hardware);
   add_other_trainers_keys(keys, draft);
   add_hardware_keys(keys, draft.config.hardware);
   add_launch_keys(keys, draft.config.launch);

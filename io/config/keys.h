@@ -47,6 +47,7 @@ struct Draft {
   IntervalKeys saving;
   std::optional<Value> deepspeed;
   FsdpKeys fsdp;
+  std::optional<int64_t> dp_shard_size, dp_replicate_size;
 };
 
 enum class Role {
@@ -95,6 +96,8 @@ std::vector<Key> key_table(Draft& draft);
 // The table's rows that aren't honoured, for the top level, a data set and a DeepSpeed config.
 enum class Scope { top, dataset, deepspeed };
 void add_other_keys(std::vector<Key>& keys, Scope scope);
+
+Codec<Offload> offload_places();
 
 void add_data_keys(Keys& keys, Draft& draft);
 

@@ -108,8 +108,6 @@ constexpr auto harmless = std::to_array<Harmless>({
 
 constexpr auto unsupported = std::to_array<Unsupported>({
     {top, "fsdp_config.mixed_precision_policy fsdp_config.fsdp_mixed_precision_policy", "Use `bf16` or `fp16`."},
-    {top, "tensor_parallel_size context_parallel_size sequence_parallel_degree dp_shard_size dp_replicate_size",
-     "Remove it, and use `sharding`; long rows fit through `offload` and `mlp_tile_tokens`.", "1"},
     {top, "added_tokens_overrides shrink_embeddings fix_untrained_tokens",
      "Remove it, or use a `base_model` whose tokenizer and embeddings are already as you want them."},
     {top, "tokenizer_config tokenizer_use_mistral_common base_model_config",

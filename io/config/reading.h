@@ -17,6 +17,7 @@ struct Reading {
   std::map<std::string, Place, std::less<>> given;  // with those that are wrong, so that none is also called missing
   std::set<std::string, std::less<>> wrong;
   std::vector<std::string> without_effect;
+  std::vector<std::string> done_another_way;  // the keys for kinds of parallelism that Ballast replaces
 
   bool has(std::string_view key) const { return given.contains(key); }
   const Place& place_of(std::string_view key) const;  // else that of what holds the key

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 #include <array>
 #include <cctype>
 
@@ -338,9 +339,30 @@ void apply_fsdp(const FsdpKeys& fsdp, TuningConfig& tuning, const Reading& readi
   if (!reading.has("sharding") && is_chosen(full)) tuning.sharding = Sharding::full;
   if (!reading.has("sharding") && is_chosen(hybrid)) tuning.sharding = Sharding::node;
   const bool offloads = fsdp.offload.value_or(lists(offload));
-  if (!reading.has("offload.parameters") && offloads) tuning.offload_parameters = true;
-  if (!reading.has("offload.optimizer") && offloads) tuning.offload_optimizer = true;
+  if (!reading.has("offload.parameters") && offloads) tuning.offload_parameters = Offload{.host = Offload::all};
+  if (!reading.has("offload.optimizer") && offloads) tuning.offload_optimizer = Offload{.host = Offload::all};
   if (fsdp.activation_checkpointing == true) tuning.gradient_checkpointing = true;
+}
+
+// The ranks that Axolotl would give one row, by splitting its tokens or the weights, all share its tokens here.
+void resolve_parallel_sizes(Draft& draft, Reading& reading) {
+  std::optional<int64_t>& tensor = draft.config.loop.tensor_parallel_size;
+  for (const auto& [key, size] :
+       {std::pair("tensor_parallel_size", tensor), std::pair("dp_shard_size", draft.dp_shard_size),
+        std::pair("dp_replicate_size", draft.dp_replicate_size)})
+    if (size.value_or(1) > 1) reading.done_another_way.emplace_back(key);
+  Auto<int64_t>& sharing = draft.config.tuning.context_parallel_size;
+  if (sharing.value_or(1) > 1 && tensor) sharing = std::min<int64_t>(1024, *sharing * *std::exchange(tensor, {}));
+  if (tensor == 1) tensor.reset();
+}
+
+void check_offload(const Config& config, Reading& reading) {
+  const TuningConfig& tuning = config.tuning;
+  for (const auto& [key, offload] :
+       {std::pair("offload.parameters", tuning.offload_parameters), std::pair("offload.optimizer", tuning.offload_optimizer),
+        std::pair("offload.activations", tuning.offload_activations)})
+    if (offload && offload->disk > 0 && config.hardware.offload_folder.empty())
+      reading.refuse(key, "needs a disk. Add offload.folder, with a folder on each node's own disk.");
 }
 
 void check_shares(const std::vector<double>& shares, std::string_view key, Reading& reading) {
@@ -378,6 +400,8 @@ Config resolve(Draft draft, ConfigUse use, Reading& reading) {
   resolve_data(config.data, use, reading);
   resolve_optimizer(draft, use, reading);
   resolve_loop(draft, reading);
+  resolve_parallel_sizes(draft, reading);
+  check_offload(config, reading);
   check_hardware(config, reading);
   return std::move(config);
 }

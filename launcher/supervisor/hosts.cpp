@@ -157,7 +157,8 @@ std::vector<std::string> lists_for(const Config& config, const Placement& first,
     const bool is_usable = std::ranges::any_of(selected, [](const T& entry) { return entry != T(); });
     settings.push_back(is_usable ? fmt::format("{}={}", key, selected) : fmt::format("{}={}", key, otherwise));
   };
-  const auto& [device, memory, gpus, nodes] = config.hardware;
+  const std::vector<int64_t>& memory = config.hardware.device_memory;
+  const std::vector<std::string>& gpus = config.hardware.simulated_gpu;
   if (!config.tuning.batch_shares.empty()) set("batch_shares", config.tuning.batch_shares, "auto");
   if (!config.tuning.state_shares.empty()) set("state_shares", config.tuning.state_shares, "auto");
   if (memory.size() > 1) set("device_memory", memory, std::ranges::min(memory));

@@ -260,8 +260,8 @@ TEST_F(ConfigTest, OverridesReplaceAddAndRemove) {
   EXPECT_EQ(config.data.datasets[0].path, "c=d.jsonl");
   EXPECT_EQ(config.data.datasets[0].field_messages, "turns");
   EXPECT_EQ(config.data.datasets[2].path, "e");
-  EXPECT_EQ(config.tuning.offload_optimizer, true);
-  EXPECT_EQ(config.tuning.offload_parameters, true);
+  EXPECT_EQ(config.tuning.offload_optimizer, Offload{.host = Offload::all});
+  EXPECT_EQ(config.tuning.offload_parameters, Offload{.host = Offload::all});
   EXPECT_EQ(config.hardware.nodes[0].count, 2);
   EXPECT_EQ(config.hardware.nodes[1].count, 5);
   EXPECT_THAT(config.tuning.batch_shares, ElementsAre(1, 2));

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <linux/aio_abi.h>
 
 #include <cerrno>
 #include <string>
@@ -40,6 +41,26 @@ int on_rename(const char* from, const char* to) __asm__("rename");
 int on_remove(const char* path) __asm__("remove");
 int on_unlink(const char* path) __asm__("unlink");
 int on_unlinkat(int folder, const char* name, int flags) __asm__("unlinkat");
+int on_fallocate(int descriptor, int mode, off_t offset, off_t count) __asm__("fallocate");
+ssize_t on_pread(int descriptor, void* bytes, size_t count, off_t offset) __asm__("pread");
+int on_io_submit(void* context, long count, iocb** requests) __asm__("io_submit");
+
+int on_fallocate(int descriptor, int mode, off_t offset, off_t count) {
+  return ask({"reserve", path_of(descriptor)}, "fallocate", descriptor, mode, offset, count);
+}
+
+ssize_t on_pread(int descriptor, void* bytes, size_t count, off_t offset) {
+  if ((fcntl(descriptor, F_GETFL) & O_DIRECT) == 0) return pass_on<ssize_t>("pread", descriptor, bytes, count, offset);
+  return ask<ssize_t>({"fetch", path_of(descriptor)}, "pread", descriptor, bytes, count, offset);
+}
+
+// libaio returns a negated errno.
+int on_io_submit(void* context, long count, iocb** requests) {
+  const iocb& first = **requests;
+  const std::optional<int> error = intercept(
+      {first.aio_lio_opcode == IOCB_CMD_PWRITE ? "write" : "read", path_of(static_cast<int>(first.aio_fildes))});
+  return error ? -*error : pass_on<int>("io_submit", context, count, requests);
+}
 
 int on_open(const char* path, int flags, mode_t mode) {
   if ((flags & O_CREAT) == 0) return pass_on<int>("open", path, flags, mode);

@@ -8,7 +8,9 @@
 namespace ballast::test {
 
 struct DiskCall {
-  std::string_view kind;  // create, write, sync, drop (of cached pages), rename or delete
+  // It is create, write, sync, drop (of cached pages), rename or delete. Direct I/O also has reserve, read (in the
+  // background) and fetch (at once).
+  std::string_view kind;
   std::filesystem::path path;
 };
 

@@ -16,6 +16,7 @@ class Collectives {
   virtual void reduce_scatter(std::span<float> whole, std::span<float> own) = 0;
   virtual void reduce(std::span<float> range, int root) = 0;
   virtual void all_reduce(std::span<float> whole) = 0;
+  virtual void exchange(std::span<const Trade> trades) = 0;  // as sends and receives
 };
 
 // Collective over the world. Returns null for a group of one rank.

@@ -28,6 +28,11 @@ class GpuCommunicator final : public Communicator {
     if (group().size > 1 && !whole.empty()) collectives_->together([&] { collectives_->all_reduce(whole); });
   }
 
+  void exchange(std::vector<Trade> trades) override {
+    std::erase_if(trades, [](const Trade& it) { return it.outgoing.empty() && it.incoming.empty(); });
+    if (!trades.empty()) collectives_->together([&] { collectives_->exchange(trades); });
+  }
+
  private:
   template <typename T>
   void for_ranges(std::span<T> whole, const std::vector<int64_t>& edges, const auto& if_equal, const auto& for_each) {
@@ -58,6 +63,11 @@ class CountingCommunicator final : public Communicator {
     counted().reduce(whole, std::move(edges));
   }
   void all_reduce(std::span<float> whole) override { counted().all_reduce(whole); }
+  // Ranks make different numbers of these, so their counts can't be compared.
+  void exchange(std::vector<Trade> trades) override {
+    ++activity.work;
+    inner_->exchange(std::move(trades));
+  }
 
  private:
   Communicator& counted() {

@@ -17,6 +17,13 @@ struct Group {
   bool is_world = true;
 };
 
+// What a rank sends to another, and receives from it. Either may be empty.
+struct Trade {
+  int peer;  // its place in the group
+  ConstBytes outgoing;
+  Bytes incoming;
+};
+
 // Collectives over a group of ranks, in place on a device's memory, queued on its network stream. Rank i of the group
 // owns the elements from edges[i] to edges[i + 1]. Every rank makes the same calls in the same order.
 class Communicator {
@@ -32,6 +39,8 @@ class Communicator {
   virtual void reduce(std::span<float> whole, std::vector<int64_t> edges) = 0;
   // Each rank gets the same sum.
   virtual void all_reduce(std::span<float> whole) = 0;
+  // Only the ranks that trade with each other make this call. A rank doesn't trade with itself.
+  virtual void exchange(std::vector<Trade> trades) = 0;
 
  private:
   Group group_;

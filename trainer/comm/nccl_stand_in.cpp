@@ -26,6 +26,10 @@ class NcclStandIn final : public Collectives {
     require(true);
     mpi_->all_reduce(whole);
   }
+  void exchange(std::span<const Trade> trades) override {
+    require(std::ranges::all_of(trades, [&](const Trade& it) { return it.peer >= 0 && it.peer < group_.size; }));
+    mpi_->exchange({trades.begin(), trades.end()});
+  }
 
  private:
   void require(bool allowed) const {

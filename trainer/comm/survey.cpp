@@ -9,6 +9,7 @@
 #include "trainer/device/gpus.h"
 #include "trainer/plan/calibration.h"
 #include "trainer/plan/machine.h"
+#include "trainer/plan/offload_folder.h"
 
 namespace ballast {
 namespace {
@@ -41,6 +42,17 @@ std::vector<RankHost> survey_hosts(const World& world) {
       gather(world, thread_count(allowed_cpus(), gather_on_node(world, hosts, allowed_cpus())));
   for (size_t rank = 0; rank < hosts.size(); ++rank) hosts[rank].threads = counts[rank].get<int>();
   return hosts;
+}
+
+void add_disks(const World& world, const Config& config, std::vector<RankHost>& hosts) {
+  if (config.hardware.offload_folder.empty()) return;
+  OffloadRoom own;
+  world.agree([&] { own = offload_room(config); });
+  const std::vector<Json> rooms = gather(world, own.bytes);
+  for (size_t rank = 0; rank < hosts.size(); ++rank) hosts[rank].node_disk = rooms[rank].get<int64_t>();
+  const std::vector<std::string> problems = world.gather_to_first(own.problem);
+  if (const auto first = std::ranges::find_if_not(problems, &std::string::empty); first != problems.end())
+    log::warning("{}", *first);
 }
 
 bool may_share_gpus() {
@@ -103,6 +115,7 @@ void add_nccl(const World& world, const GpuLinks& links, int gpu, std::vector<Ra
 
 Survey::Survey(const World& world, const Config& config) {
   std::vector<RankHost> hosts = survey_hosts(world);
+  add_disks(world, config, hosts);
   // If any rank was given a GPU, all must have one.
   std::array<double, 1> on_gpus{device_at_hand(config) == DeviceKind::cuda ? 1.0 : 0.0};
   world.sum(on_gpus);

@@ -110,6 +110,12 @@ class Nccl final : public Collectives {
   void all_reduce(std::span<float> whole) override {
     check(ncclAllReduce(whole.data(), whole.data(), whole.size(), ncclFloat32, ncclSum, ranks_, stream_), ranks_);
   }
+  void exchange(std::span<const Trade> trades) override {
+    for (const auto& [peer, outgoing, incoming] : trades) {
+      if (!outgoing.empty()) check(ncclSend(outgoing.data(), outgoing.size(), ncclUint8, peer, ranks_, stream_), ranks_);
+      if (!incoming.empty()) check(ncclRecv(incoming.data(), incoming.size(), ncclUint8, peer, ranks_, stream_), ranks_);
+    }
+  }
 
  private:
   std::shared_ptr<GpuLink> link_;

@@ -13,9 +13,10 @@
 namespace ballast {
 
 // Work on one stream runs in order, and work on two is ordered only by events. `host` is the CPU's own queue, which
-// runs the offloaded optimizer.
-enum class Stream { compute, upload, download, activations, network, host };
-constexpr size_t stream_count = 6;
+// runs the offloaded optimizer and starts a disk's work. `updates` carries the host's new weights to the device, so that
+// no other copy waits behind the optimizer.
+enum class Stream { compute, upload, download, activations, network, host, updates };
+constexpr size_t stream_count = 7;
 
 // A point in a stream, meaningful to the device that recorded it. An empty one has passed.
 using Event = std::shared_ptr<const void>;
@@ -33,7 +34,7 @@ class Device {
 
   virtual DeviceKind kind() const = 0;
 
-  // Once for each place. The memory lasts as long as the device, and its contents are undefined.
+  // Once for each place but the disk. The memory lasts as long as the device, and its contents are undefined.
   virtual Bytes allocate(Place place, int64_t bytes) = 0;
   virtual int64_t peak_bytes() const = 0;
 
@@ -50,6 +51,9 @@ class Device {
     block(later, record(earlier), caller);
   }
   void synchronize(const Event& event, Caller caller = Caller::current()) { block_caller(event, caller); }
+
+  // For a caller that is about to wait for other ranks, which may themselves be waiting for this rank's queued work.
+  void drain(Stream stream) { synchronize(record(stream)); }
 
   virtual Timestamp stamp(Stream stream) = 0;  // of any but `host`
   // Only once the caller has waited for later work of that stream.

@@ -3,19 +3,24 @@
 #include <array>
 
 #include "trainer/device/device.h"
+#include "trainer/device/scratch_file.h"
 
 namespace ballast {
 
 // A rank's planned buffers, carved from one arena for each place.
 class Memory {
  public:
-  Memory(Device& device, const BufferList& list, Buffer staging);
+  // `disk_folder` is needed only if some buffer is on a disk.
+  Memory(Device& device, const BufferList& list, Buffer staging, const fs::path& disk_folder = {});
+
+  bool on_disk(ConstBytes bytes) const;
+  const ScratchFile* disk() const { return disk_.get(); }  // null if no buffer is on one
 
   Bytes operator[](const Buffer& buffer) const { return at(buffer, 0); }
   Bytes at(const Buffer& buffer, int64_t index) const;
 
   // These reach memory in any place, and wait until they are done. They follow the compute stream's earlier work; the
-  // caller waits for any other stream's.
+  // caller waits for any other stream's, and for the disk's.
   void write(ConstBytes from, Bytes to);
   void read(ConstBytes from, Bytes to);
 
@@ -31,6 +36,7 @@ class Memory {
   Device& device_;
   std::array<Bytes, all_places.size()> arenas_;
   Bytes staging_;
+  std::shared_ptr<ScratchFile> disk_;
 };
 
 }  // namespace ballast

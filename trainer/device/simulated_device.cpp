@@ -22,7 +22,7 @@ constexpr std::byte not_a_number{0xFF};  // in every number type
 // The streams, and then the calling thread.
 constexpr size_t caller_timeline = stream_count;
 const std::vector<std::string> timeline_names{"the compute stream",      "the upload stream",  "the download stream",
-                                              "the activations' stream", "the network stream", "the host's stream",
+                                              "the activations' stream", "the network stream", "the host's stream", "the updates' stream",
                                               "the main thread"};
 
 // The tests show that every wait is needed, by naming each in turn as FILE:LINE.
@@ -153,7 +153,7 @@ class SimulatedDevice final : public HostClockDevice {
   }
 
   int64_t capacity_;
-  std::array<std::optional<Pages>, all_places.size()> arenas_;
+  std::array<std::optional<Pages>, memory_places.size()> arenas_;
   std::array<VectorClock, stream_count + 1> clocks_{};
   std::array<std::deque<Task>, stream_count> queues_;
   std::mutex opening_;

@@ -10,6 +10,7 @@ AttentionCore::AttentionCore(Declarations declarations, AttentionCoreSettings se
   declarations.attention({it.heads, it.key_heads, it.head_size, it.window, it.score_cap == 0, strides});
   declarations.setting("scores", fmt::format("{} {}", it.scale.value_or(0), it.score_cap));
   if (it.score_cap > 0) {
+    declarations.needs_whole_rows("attention with capped scores");
     capped_.emplace(declarations.inner(), it.head_size, it.window, it.score_cap);
     return;
   }
@@ -35,8 +36,12 @@ void AttentionCore::forward(const Pass& pass, const Heads& heads) const {
     capped_->forward(pass, heads, all[attended_], spec(pass));
     return;
   }
-  pass.kernels().attention(heads.queries, heads.keys, heads.values, all[attended_], all[log_sums_],
-                           pass.workplace().attention_workspace, spec(pass));
+  if (SharedAttention* shared = pass.workplace().shared_attention; shared != nullptr) {
+    shared->forward(heads, pass[attended_], pass[log_sums_], spec(pass));
+  } else {
+    pass.kernels().attention(heads.queries, heads.keys, heads.values, all[attended_], all[log_sums_],
+                             pass.workplace().attention_workspace, spec(pass));
+  }
   if (!sinks_) return;
   pass.kernels().weigh_sinks(pass[log_sums_], pass.values(sinks_), pass[kept_], pass[lost_]);
   pass.kernels().scale_runs(pass[attended_], pass[kept_], pass[attended_], {});
@@ -53,6 +58,10 @@ void AttentionCore::backward(const Pass& pass, const Heads& heads, const Heads& 
     kernels.dot_runs(pass[attended_], pass[d_attended_], pass[kept_]);
     kernels.scale_runs(pass[kept_], pass[lost_], pass[kept_], {});
     kernels.add_bias_backward(pass[kept_], pass.gradient(sinks_));
+  }
+  if (SharedAttention* shared = pass.workplace().shared_attention; shared != nullptr) {
+    shared->backward(heads, pass[attended_], pass[log_sums_], pass[d_attended_], d_heads, spec(pass));
+    return;
   }
   kernels.attention_backward(heads.queries, heads.keys, heads.values, pass[attended_], pass[log_sums_],
                              pass[d_attended_], d_heads.queries, d_heads.keys, d_heads.values,

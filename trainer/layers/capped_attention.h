@@ -4,11 +4,6 @@
 
 namespace ballast {
 
-// A row for each token, with its heads side by side.
-struct Heads {
-  Matrix queries, keys, values;
-};
-
 // Attention whose scores are capped, which none of LibTorch's fused operators can do. It is made of plain products and
 // one softmax kernel, for one head and one band of queries at a time, so its memory grows with a row's length and not
 // with the square. A band may span several samples, so that many short ones take no more calls than a long one.

@@ -115,6 +115,7 @@ struct Declared {
   std::vector<std::pair<std::string, std::string>> settings;
   bool needs_last_output = false;  // so that recomputation can't skip the last product
   bool uses_mixing_kernels = false;
+  std::string_view needs_whole_rows;  // names a kind of layer whose tokens ranks can't share
   int64_t experts = 0;
   int groups = 0;  // of those, if they are gathered apart. The block then runs once for each.
 };
@@ -154,6 +155,7 @@ class Declarations {
   CarriedHandle carried(const std::string& name, int64_t columns);
   void needs_output() { declared_.needs_last_output = true; }            // of a layer within, for its own backward pass
   void needs_mixing_kernels() { declared_.uses_mixing_kernels = true; }  // which a run then checks as it starts
+  void needs_whole_rows(std::string_view kind) { declared_.needs_whole_rows = kind; }  // a literal, for messages
   void attention(DeclaredAttention shape);
   void mixture(int64_t experts, int groups);
   int groups() const { return declared_.groups; }

@@ -50,6 +50,7 @@ void DeltaNet::declare(Declarations declarations) {
   using Kind = DeclaredTensor::Kind;
   const int64_t heads = settings_.value_heads;
   declarations.needs_mixing_kernels();
+  declarations.needs_whole_rows("a gated delta net");
   declarations.setting("key heads", settings_.key_heads);
   declare_inputs(declarations);
   convolution_ = declarations.tensor(prefix + "conv1d.weight", {channels(), 1, settings_.taps}, Kind::parameter);

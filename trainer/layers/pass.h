@@ -11,7 +11,8 @@
 
 namespace ballast {
 
-// Samples end to end, with no padding. The arrays are in the device's memory.
+// Samples end to end, with no padding. The arrays are in the device's memory. Where ranks share rows, these are one
+// rank's slice of the tokens, but the samples' edges are those of the whole micro-batch.
 struct Tokens {
   int64_t count() const { return std::ssize(ids); }
 
@@ -24,7 +25,9 @@ struct Tokens {
   std::optional<uint64_t> dropout_seed;  // none in evaluation
   int64_t earlier = 0;                   // in generation, the tokens that an earlier pass left in the saved buffers
   std::vector<Matrix> carried;
-  std::vector<int32_t> row_edges;  // as the samples' are, for the rows of the batch
+  // The edges of the batch's rows, counted from the first token here, so those of a shared row may lie outside. Any
+  // tokens after the last row only fill a micro-batch that has fewer tokens than ranks to share it.
+  std::vector<int32_t> row_edges;
   // For each of those rows, the sums of Kernels::route's `shares` over all the blocks. Empty with no auxiliary loss.
   Matrix row_shares;
 };
@@ -57,6 +60,21 @@ struct Weights {
   Weight base, lora_a, lora_b;
 };
 
+// A row for each token, with its heads side by side.
+struct Heads {
+  Matrix queries, keys, values;
+};
+
+// Takes the place of the attention kernels where ranks share rows. The operands have the rank's own tokens.
+class SharedAttention {
+ public:
+  virtual ~SharedAttention() = default;
+
+  virtual void forward(const Heads& heads, Matrix y, Matrix log_sums, const AttentionSpec& spec) = 0;
+  virtual void backward(const Heads& heads, ConstMatrix y, ConstMatrix log_sums, ConstMatrix dy, const Heads& d_heads,
+                        const AttentionSpec& spec) = 0;
+};
+
 // What is the same in all of a rank's passes.
 struct Workplace {
   Kernels& kernels;
@@ -68,6 +86,7 @@ struct Workplace {
   Bytes expansion;  // room for any one of a block's matrices that expands, or for a run of experts
   Bytes attention_workspace;
   std::vector<ConstMatrix> rotary_tables;
+  SharedAttention* shared_attention = nullptr;  // null if the rank has whole rows
 };
 
 // The same numbers as a dense matrix, in rows of another length.

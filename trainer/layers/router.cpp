@@ -15,6 +15,11 @@ void for_batch_rows(const Pass& pass, int64_t tokens, const auto& work) {
   }
 }
 
+// How many of a pass's tokens lie in a row of the batch. The rest are fillers, which no router may count.
+int64_t count_in_rows(const Pass& pass, int64_t tokens) {
+  return std::clamp<int64_t>(pass.tokens().row_edges.back() - pass.first_token(), 0, tokens);
+}
+
 }  // namespace
 
 void Router::declare(Declarations declarations) {
@@ -53,7 +58,8 @@ void Router::choose(const Pass& pass) const {
   pass.kernels().route(pass[logits_], pass.values(scales_), choices(pass), weights(pass), shares,
                        {settings_.normalises});
   if (!counts) return;
-  pass.kernels().add_bias_backward(shares.column_range(settings_.experts, settings_.experts), pass.turn().loads);
+  if (const int64_t counted = count_in_rows(pass, shares.rows); counted > 0)
+    pass.kernels().add_bias_backward(shares.part(0, counted, settings_.experts, settings_.experts), pass.turn().loads);
   for_batch_rows(pass, shares.rows, [&](Matrix sums, int64_t /*length*/, int64_t first, int64_t count) {
     pass.kernels().add_bias_backward(shares.row_range(first, count), sums);
   });
@@ -76,6 +82,7 @@ void Router::backward(const Pass& pass, ConstMatrix x, ConstMatrix d_weights, Ma
       find(sums.column_range(experts, experts),
            pass.turn().balance * static_cast<float>(experts) / static_cast<float>(length), first, count);
     });
+    if (const int64_t counted = count_in_rows(pass, x.rows); counted < x.rows) find({}, 0, counted, x.rows - counted);
   }
   if (!d_scales.empty()) pass.kernels().add_bias_backward(d_scales, pass.gradient(scales_));
   if (settings_.logit_scale != 1) pass.kernels().scale(d_logits, d_logits, settings_.logit_scale, Write::replace);

@@ -98,6 +98,10 @@ int64_t Architecture::experts() const { return std::ranges::max_element(parts_, 
 
 bool Architecture::uses_mixing_kernels() const { return std::ranges::any_of(parts_, &Declared::uses_mixing_kernels); }
 
+std::string_view Architecture::needs_whole_rows() const {
+  return std::ranges::max_element(parts_, {}, &Declared::needs_whole_rows)->needs_whole_rows;
+}
+
 bool Architecture::passes_through(const std::string& name) const {
   const auto starts = [&](const std::string& start) { return name.starts_with(start); };
   return std::ranges::any_of(design_.other_models, starts) || std::ranges::any_of(design_.unused, starts);

@@ -33,6 +33,8 @@ class Architecture {
   int64_t mixtures() const;  // the blocks that have experts
   int64_t experts() const;   // in each of those
   bool uses_mixing_kernels() const;
+  // A kind of layer whose tokens ranks can't share. It is empty if the model has none.
+  std::string_view needs_whole_rows() const;
   // Whether a tensor in the model's files is no part of what is trained, and so only passes into a result.
   bool passes_through(const std::string& name) const;
   // The names of the modules that have a tensor of this kind, each once, in the order of the parts.

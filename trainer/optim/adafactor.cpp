@@ -16,10 +16,7 @@ constexpr double least_square = 1e-30;
 class Adafactor final : public UpdateRule {
  public:
   Adafactor(RankState& rank, std::span<const Piece> pieces)
-      : rank_(rank),
-        buffers_(rank.buffers.state),
-        kernels_(rank.device.kernels(rank.optimizer_stream())),
-        squares_(pieces.size()) {
+      : rank_(rank), buffers_(rank.buffers.state), pieces_(pieces), squares_(pieces.size()) {
     int64_t used = 0;
     for (const Piece& piece : pieces) {
       starts_.push_back(used);
@@ -28,29 +25,34 @@ class Adafactor final : public UpdateRule {
     std::ranges::fill(rank.span_of<float>(buffers_.factor_statistics), 0.0F);
   }
 
-  void prepare(std::span<const Piece> pieces, const Update& update) override {
-    Device& device = rank_.device;
-    const Bytes sums = rank_.memory[buffers_.factor_sums];
-    device.zero(rank_.optimizer_stream(), rank_.memory[buffers_.factors]);
-    for (const Piece& piece : counted(pieces))
-      kernels_.factored_sums(piece.gradient, part(piece, buffers_.factors), spec_of(piece, update));
-    read_result(rank_, buffers_.factors, sums);
-    rank_.world.sum(as_span<float>(sums));
+  void prepare(const std::function<void(const PieceWork&)>& for_gradients, const Update& update) override {
+    const auto sums = rank_.span_of<float>(buffers_.factor_sums);
+    // Replicas hold the same gradients, which must be summed once.
+    const auto total = [&]<typename T>(Buffer OptimizerSide::* buffer, std::span<T> into, const PieceWork& add) {
+      for (const Stream stream : streams) rank_.device.zero(stream, rank_.memory[rank_.optimizer_side(stream).*buffer]);
+      if (rank_.is_primary()) for_gradients(add);
+      std::ranges::fill(into, T());
+      for (const Stream stream : streams) add_result(stream, rank_.optimizer_side(stream).*buffer, into);
+      rank_.world.sum(into);
+    };
+    total(&OptimizerSide::factors, sums, [&](const Piece& piece) {
+      kernels_of(piece).factored_sums(piece.gradient(), factors_of(piece), spec_of(piece, update));
+    });
 
-    for (const Piece& piece : pieces) turn_sums_into_factors(piece, update.step);
-    rank_.memory.write(sums, rank_.memory[buffers_.factors]);
+    for (const Piece& piece : pieces_) turn_sums_into_factors(piece, update.step);
+    for (const Stream stream : streams)
+      if (const Bytes factors = rank_.memory[rank_.optimizer_side(stream).factors]; !factors.empty())
+        rank_.memory.write(std::as_bytes(sums), factors);
 
-    device.zero(rank_.optimizer_stream(), rank_.memory[buffers_.squares]);
-    for (const Piece& piece : counted(pieces))
-      kernels_.factored_norm(piece.gradient, part(piece, buffers_.factors),
-                             slice(rank_.span_of<double>(buffers_.squares), piece.number, 1), spec_of(piece, update));
-    read_result(rank_, buffers_.squares, std::as_writable_bytes(std::span(squares_)));
-    rank_.world.sum(squares_);
+    total(&OptimizerSide::squares, std::span(squares_), [&](const Piece& piece) {
+      kernels_of(piece).factored_norm(piece.gradient(), factors_of(piece),
+                                      slice(rank_.span_of<double>(side_of(piece).squares), piece.number, 1), spec_of(piece, update));
+    });
   }
 
   void apply(const Piece& piece, const Update& update, float decay, Matrix copy) override {
     const double size = std::sqrt(squares_[piece.number] / static_cast<double>(piece.tensor.elements()));
-    kernels_.factored_update(piece.gradient, part(piece, buffers_.factors), piece.masters, copy, spec_of(piece, update),
+    kernels_of(piece).factored_update(piece.gradient(), factors_of(piece), piece.masters(), copy, spec_of(piece, update),
                              decay, static_cast<float>(update.learning_rate / std::max(1.0, size)));
   }
 
@@ -63,9 +65,23 @@ class Adafactor final : public UpdateRule {
   }
 
  private:
-  // Replicas hold the same gradients, which must be summed once.
-  std::span<const Piece> counted(std::span<const Piece> pieces) const {
-    return rank_.is_primary() ? pieces : pieces.first(0);
+  static constexpr std::array streams{Stream::compute, Stream::host};
+
+  const OptimizerSide& side_of(const Piece& piece) const { return rank_.optimizer_side(piece.shard.optimizer_stream()); }
+  Kernels& kernels_of(const Piece& piece) const { return rank_.device.kernels(piece.shard.optimizer_stream()); }
+  std::span<float> factors_of(const Piece& piece) const { return part(piece, side_of(piece).factors); }
+
+  // A part at a time, so that it takes no memory that the plan hasn't counted.
+  template <typename T>
+  void add_result(Stream stream, Buffer result, std::span<T> sums) const {
+    std::array<T, 16384> values{};
+    for (int64_t left = result.bytes; left > 0; left -= result.bytes, result.offset += result.bytes) {
+      result.bytes = std::min<int64_t>(left, sizeof values);
+      rank_.read_result(stream, result, std::as_writable_bytes(std::span(values)));
+      const auto own = sums.first(result.bytes / sizeof(T));
+      std::ranges::transform(own, values, own.begin(), std::plus());
+      sums = sums.subspan(own.size());
+    }
   }
 
   std::span<float> part(const Piece& piece, const Buffer& buffer) const {
@@ -95,7 +111,7 @@ class Adafactor final : public UpdateRule {
 
   RankState& rank_;
   const StateBuffers& buffers_;
-  Kernels& kernels_;
+  std::span<const Piece> pieces_;
   std::vector<int64_t> starts_;  // of each tensor's statistics
   std::vector<double> squares_;  // of each tensor's update
 };

@@ -16,7 +16,7 @@ class AdamW final : public UpdateRule {
     for (const Shard& shard : rank.shards) {
       const SegmentBuffers& it = shard.buffers;
       for (const Buffer& buffer : {it.first_moment, it.second_moment, it.first_scales, it.second_scales})
-        rank.device.zero(rank.optimizer_stream(), rank.memory[buffer]);
+        if (buffer.place != Place::disk) rank.device.zero(shard.optimizer_stream(), rank.memory[buffer]);  // a disk starts as zeros
     }
   }
 
@@ -34,51 +34,39 @@ class AdamW final : public UpdateRule {
                          .epsilon = static_cast<float>(config.epsilon),
                          .one_minus_beta1 = static_cast<float>(1 - config.beta1),
                          .one_minus_beta2 = static_cast<float>(1 - config.beta2)};
-    const SegmentBuffers& it = piece.shard.buffers;
-    Kernels& kernels = rank_.device.kernels(rank_.optimizer_stream());
+    Kernels& kernels = rank_.device.kernels(piece.shard.optimizer_stream());
     if (eight_bit_) {
-      kernels.adamw_8bit(piece.gradient, piece.masters, moment<uint8_t>(piece, it.first_moment),
-                         scales(piece, it.first_scales), moment<uint8_t>(piece, it.second_moment),
-                         scales(piece, it.second_scales), copy, spec);
+      kernels.adamw_8bit(piece.gradient(), piece.masters(), piece.of<uint8_t>(first_moment), scales(piece, first_scales),
+                         piece.of<uint8_t>(second_moment), scales(piece, second_scales), copy, spec);
     } else {
-      kernels.adamw(piece.gradient, piece.masters, moment<float>(piece, it.first_moment),
-                    moment<float>(piece, it.second_moment), copy, spec);
+      kernels.adamw(piece.gradient(), piece.masters(), piece.of<float>(first_moment), piece.of<float>(second_moment), copy, spec);
     }
   }
 
   std::vector<HeldArray> state(const Piece& piece) const override {
-    const SegmentBuffers& it = piece.shard.buffers;
     const std::string& name = piece.tensor.name;
     const int64_t elements = piece.tensor.elements();
     std::vector<HeldArray> arrays;
-    const auto add = [&](const std::string& field, const Buffer& values, const Buffer& block_scales) {
+    const auto add = [&](const std::string& field, OptimizerArray values, OptimizerArray block_scales) {
       if (!eight_bit_) {
         arrays.push_back({{name, field, ElementType::f32, elements},
                           piece.own.in_tensor,
-                          std::as_writable_bytes(moment<float>(piece, values))});
+                          std::as_writable_bytes(piece.of<float>(values))});
         return;
       }
       arrays.push_back(
-          {{name, field, ElementType::u8, elements}, piece.own.in_tensor, moment<std::byte>(piece, values)});
+          {{name, field, ElementType::u8, elements}, piece.own.in_tensor, piece.of<std::byte>(values)});
       arrays.push_back({{name, field + "_scale", ElementType::f32, divide_up(elements, moment_block_elements)},
                         piece.own.in_tensor / moment_block_elements,
                         std::as_writable_bytes(scales(piece, block_scales))});
     };
-    add("exp_avg", it.first_moment, it.first_scales);
-    add("exp_avg_sq", it.second_moment, it.second_scales);
+    add("exp_avg", first_moment, first_scales);
+    add("exp_avg_sq", second_moment, second_scales);
     return arrays;
   }
 
  private:
-  template <typename T>
-  std::span<T> moment(const Piece& piece, const Buffer& buffer) const {
-    return piece.of(rank_.span_of<T>(buffer));
-  }
-
-  std::span<float> scales(const Piece& piece, const Buffer& buffer) const {
-    return slice(rank_.span_of<float>(buffer), piece.own.in_range / moment_block_elements,
-                 divide_up(piece.own.count, moment_block_elements));
-  }
+  static std::span<float> scales(const Piece& piece, OptimizerArray array) { return piece.of<float>(array, moment_block_elements); }
 
   RankState& rank_;
   bool eight_bit_;

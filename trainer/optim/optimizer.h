@@ -6,14 +6,14 @@
 
 namespace ballast {
 
-// Updates the rank's own ranges, on the device or on the host.
+// Updates the rank's own ranges, each on the device or on the host. The host takes state that is on a disk in chunks.
 class Optimizer {
  public:
   explicit Optimizer(RankState& rank);
 
-  // Waits for the step's reductions. Returns this rank's term of each unit's squared gradient norm.
-  std::vector<double> gradient_squares();
-
+  // For a unit whose gradient has just been reduced, where may_update_early allows it. It does nothing unless the host
+  // updates that unit, and `update` then leaves it out.
+  void update_early(int unit, const Update& update);
   // Collective. Queues the update unit by unit, so that the next step can start on the first while the last is pending.
   void update(const Update& update);
 
@@ -22,6 +22,10 @@ class Optimizer {
   std::vector<HeldArray> state();
 
  private:
+  // Calls `work` for each run of the shard, or each part of one, while its arrays are where its stream can reach them.
+  // Unless it `updates`, only the gradient is there.
+  void for_runs(const Shard& shard, bool updates, const PieceWork& work);
+  void apply(const Shard& shard, const Update& update, Bytes copy);
   void update_shard(Shard& shard, const Update& update);
   void finish();
 
@@ -29,8 +33,13 @@ class Optimizer {
   std::vector<Piece> pieces_;
   std::vector<std::vector<Piece>> runs_;  // for each segment, the pieces that one kernel call each updates
   std::unique_ptr<UpdateRule> rule_;
-  std::array<Event, 2> passage_free_;
-  int passage_ = 0;
+  std::vector<bool> is_updated_;  // for each segment, early in this step
+  // The two buffers of one side's new weights.
+  struct Transit {
+    std::array<Event, 2> free;
+    int turn = 0;
+  };
+  Transit from_device_, from_host_;
 };
 
 }  // namespace ballast

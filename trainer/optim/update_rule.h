@@ -8,20 +8,31 @@
 
 namespace ballast {
 
-// The rank's part of one trainable tensor, which may be empty.
+// The optimizer's arrays, for some consecutive weights of a shard. Those that it doesn't need are empty.
+enum OptimizerArray : size_t { gradient_array, master_array, first_moment, second_moment, first_scales, second_scales };
+struct OptimizerArrays {
+  std::array<Bytes, 6> bytes;
+  int64_t first = 0;  // the element of the shard's range that they start at
+};
+
+// The rank's part of one trainable tensor, which may be empty; or a part of that.
 struct Piece {
+  // Its part of an array that has a T for each `block` weights.
   template <typename T>
-  std::span<T> of(std::span<T> shard_array) const {
-    return slice(shard_array, own.in_range, own.count);
+  std::span<T> of(OptimizerArray array, int64_t block = 1) const {
+    return slice(as_span<T>(arrays.bytes[array]), (own.in_range - arrays.first) / block, divide_up(own.count, block));
   }
+  std::span<const float> gradient() const { return of<float>(gradient_array); }
+  std::span<float> masters() const { return of<float>(master_array); }
 
   const Shard& shard;
   const Tensor& tensor;
   int64_t number;  // among all the trainable tensors
   Overlap own;
-  std::span<const float> gradient;
-  std::span<float> masters;
+  OptimizerArrays arrays;  // where the shard keeps them; or, while they are in use, wherever they are then
 };
+
+using PieceWork = std::function<void(const Piece&)>;
 
 // The elements of a checkpoint's array that the rank holds.
 struct HeldArray {
@@ -37,13 +48,14 @@ struct Update {
   double gradient_scale;  // unscales and clips
 };
 
-// An optimizer's arithmetic and state. Its work goes on the rank's optimizer stream.
+// An optimizer's arithmetic and state. Its work goes on the optimizer stream of each piece's shard.
 class UpdateRule {
  public:
   virtual ~UpdateRule() = default;
 
-  // Collective. Comes before the step's calls of `apply`.
-  virtual void prepare(std::span<const Piece> /*pieces*/, const Update& /*update*/) {}
+  // Collective. Comes before the step's calls of `apply`. `for_gradients` calls its argument for pieces that cover all
+  // of the rank's gradients, while those can be read.
+  virtual void prepare(const std::function<void(const PieceWork&)>& /*for_gradients*/, const Update& /*update*/) {}
   // Whether each weight's update is the same whichever tensor it is in, so that one piece may span several.
   virtual bool joins_tensors() const { return false; }
   // `decay` multiplies the weights, and `copy` also gets the new ones.
@@ -53,8 +65,5 @@ class UpdateRule {
 
 std::unique_ptr<UpdateRule> make_adamw(RankState& rank);
 std::unique_ptr<UpdateRule> make_adafactor(RankState& rank, std::span<const Piece> pieces);
-
-// Waits for the optimizer stream, and copies out a buffer that it writes.
-void read_result(RankState& rank, const Buffer& buffer, Bytes into);
 
 }  // namespace ballast

@@ -60,6 +60,7 @@ void add_settings(const Job& job, std::vector<std::string>& found) {
   free("offload.parameters", &TuningConfig::offload_parameters);
   free("offload.optimizer", &TuningConfig::offload_optimizer);
   free("offload.activations", &TuningConfig::offload_activations);
+  free("context_parallel_size", &TuningConfig::context_parallel_size);
   free("sharding", &TuningConfig::sharding);
   offer("--retune, which doesn't change the result", [](Config& it) { it.tuning = {}; });
   if (!found.empty()) return;
@@ -109,6 +110,17 @@ void add_memory(const Job& job, std::vector<std::string>& found) {
   });
 }
 
+void add_disk(const Job& job, std::vector<std::string>& found) {
+  const auto gibibytes = least_enough(1 << 16, [&](int64_t count) {
+    return fits_with(job, [&](Config&, Hardware& hardware) {
+      for (RankHardware& rank : hardware.ranks) rank.disk_capacity = std::max(rank.disk_capacity, count << 30);
+    });
+  });
+  if (!gibibytes) return;
+  found.push_back(fmt::format("{} GiB free on each node's own disk, in offload.folder{}", *gibibytes,
+                              job.config.hardware.nodes.empty() ? "" : ", and given as cluster.nodes.local_disk"));
+}
+
 void add_nodes(const Job& job, std::vector<std::string>& found) {
   const auto extra = least_enough(64, [&](int64_t nodes) {
     return fits_with(job, [&](Config& config, Hardware& hardware) {
@@ -134,6 +146,7 @@ std::vector<std::string> remedies(const Job& job) {
   add_shorter_rows(job, found);
   add_memory(job, found);
   add_nodes(job, found);
+  add_disk(job, found);
   return found;
 }
 
@@ -152,6 +165,10 @@ void refuse_to_start(const Job& job, const Plan& plan) {
     if (needed > capacity)
       message += fmt::format("\n  node {} needs {} of host memory and has {}: {} short", kind.first_node,
                              format_bytes(needed), format_bytes(capacity), format_bytes(needed - capacity));
+    const int64_t on_disk = plan.disk_bytes(kind.first_node);
+    if (const int64_t room = job.hardware.ranks[kind.first_rank].disk_capacity; on_disk > room)
+      message += fmt::format("\n  node {} needs {} in offload.folder and has {}: {} short", kind.first_node,
+                             format_bytes(on_disk), format_bytes(room), format_bytes(on_disk - room));
   }
   const std::vector<std::string> found = remedies(job);
   message += found.empty() ? "\nNo single change makes it fit: it needs a smaller model, or both more and larger nodes."

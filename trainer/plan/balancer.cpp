@@ -43,11 +43,11 @@ Balancer::Balancer(RowSplit planned, std::vector<int64_t> capacities, int64_t ba
 
 Balancer Balancer::of(const Job& job, const Plan& plan) {
   std::vector<int64_t> capacities;
-  for (int rank = 0; rank < job.hardware.rank_count(); ++rank) {
+  for (int rank = 0; rank < job.hardware.rank_count(); rank += static_cast<int>(plan.settings.row_ranks)) {
     const Workload workload = plan.division->workload(plan.settings, rank);
     capacities.push_back(workload.wave_size * workload.micro_batch_rows);
   }
-  return {{plan.division->batch_shares, plan.division->workload(plan.settings, 0).waves},
+  return {{shares_of_groups(plan.division->batch_shares, plan.settings.row_ranks), plan.division->workload(plan.settings, 0).waves},
           std::move(capacities),
           job.global_batch_size()};
 }

@@ -8,7 +8,8 @@
 
 namespace ballast {
 
-// How a batch's rows are dealt. Each rank spreads its own evenly over the waves.
+// How a batch's rows are dealt. Each rank spreads its own evenly over the waves. Here, as in the Balancer, a group of
+// ranks that share their rows counts as one rank.
 struct RowSplit {
   std::vector<double> shares;
   int64_t waves;

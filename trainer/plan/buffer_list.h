@@ -4,18 +4,19 @@
 #include <array>
 #include <cstdint>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "trainer/plan/limits.h"
 
 namespace ballast {
 
-enum class Place { device, pinned, host };
-constexpr std::array all_places{Place::device, Place::pinned, Place::host};
+enum class Place { device, pinned, host, disk };
+constexpr std::array memory_places{Place::device, Place::pinned, Place::host};
+constexpr std::array all_places{Place::device, Place::pinned, Place::host, Place::disk};
 
 constexpr std::string_view name_of(Place place) {
-  if (place == Place::device) return "device";
-  return place == Place::pinned ? "pinned" : "host";
+  return std::array{"device", "pinned", "host", "disk"}.at(static_cast<size_t>(place));
 }
 
 // `count` equal buffers in a place's arena. One of no bytes stands for none.
@@ -24,8 +25,9 @@ struct Buffer {
   int64_t offset = 0;
   int64_t bytes = 0;
   int64_t count = 1;
+  int64_t alignment = buffer_alignment;
 
-  int64_t stride() const { return round_up(bytes, buffer_alignment); }
+  int64_t stride() const { return round_up(bytes, alignment); }
   bool operator==(const Buffer&) const = default;
 };
 
@@ -40,11 +42,12 @@ class BufferList {
 
   // Names are literals. Buffers of one name and place share a line.
   Buffer add(std::string_view name, Place place, int64_t bytes, int64_t count = 1) {
-    int64_t& used = arenas_[static_cast<size_t>(place)];
-    const Buffer buffer{place, used, count == 0 ? 0 : bytes, count};
-    used += buffer.stride() * count;
-    allow(name, place, buffer.stride() * count);
-    return buffer;
+    return append(name, {place, 0, bytes, count, place == Place::disk ? page_bytes : buffer_alignment});
+  }
+
+  // Pinned memory that a disk can read and write directly.
+  Buffer add_pages(std::string_view name, int64_t bytes, int64_t count = 1) {
+    return append(name, {Place::pinned, 0, bytes, count, page_bytes});
   }
 
   // Memory that a library takes for itself, outside the arenas.
@@ -65,6 +68,15 @@ class BufferList {
   int64_t total_bytes(Place place) const { return totals_[static_cast<size_t>(place)]; }
 
  private:
+  Buffer append(std::string_view name, Buffer buffer) {
+    int64_t& used = arenas_[static_cast<size_t>(buffer.place)];
+    if (buffer.count == 0) buffer.bytes = 0;
+    buffer.offset = buffer.bytes > 0 ? round_up(used, buffer.alignment) : used;
+    const int64_t end = buffer.offset + buffer.stride() * buffer.count;
+    allow(name, buffer.place, end - std::exchange(used, end));
+    return buffer;
+  }
+
   std::vector<Line> lines_;
   std::array<int64_t, all_places.size()> arenas_{};
   std::array<int64_t, all_places.size()> totals_{};

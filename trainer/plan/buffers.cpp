@@ -1,9 +1,9 @@
 #include "trainer/plan/buffers.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "checkpoint/shard_writer.h"
-#include "io/weights/quantized.h"
 #include "trainer/plan/attention_scratch.h"
 
 namespace ballast {
@@ -11,107 +11,6 @@ namespace {
 
 constexpr int64_t mebibyte = int64_t{1} << 20;
 constexpr int64_t float_bytes = sizeof(float);
-
-// The embedding and the head share a slot. Blocks alternate between two, so that one fills while the other is used.
-// Groups of experts have two more, as their block is in use beside them.
-std::vector<int> assign_slots(const Parameters& parameters, bool one_each) {
-  std::vector<int> slots;
-  int blocks = 0;
-  int groups = 0;
-  for (int unit = 0; unit < std::ssize(parameters.units); ++unit) {
-    int shared = 0;
-    if (parameters.is_block(unit)) shared = parameters.units[unit].is_group ? 3 + groups++ % 2 : 1 + blocks++ % 2;
-    slots.push_back(one_each ? unit : shared);
-  }
-  return slots;
-}
-
-// Lays each unit's segments end to end in its slot, which is as large as its largest unit.
-template <typename Size>
-void add_slots(BufferList& list, std::string_view name, const Parameters& parameters, const std::vector<int>& slots,
-               std::vector<SegmentBuffers>& segments, Buffer SegmentBuffers::* member, const Size& size_of_segment) {
-  std::vector<int64_t> sizes(slots.size());
-  for (size_t unit = 0; unit < slots.size(); ++unit) {
-    int64_t used = 0;
-    for (const int index : parameters.units[unit].segments) {
-      segments[index].*member = {Place::device, used, size_of_segment(parameters.segments[index])};
-      used += (segments[index].*member).stride();
-    }
-    sizes[slots[unit]] = std::max(sizes[slots[unit]], used);
-  }
-  std::vector<int64_t> offsets(sizes.size());
-  std::ranges::transform(sizes, offsets.begin(),
-                         [&](int64_t size) { return list.add(name, Place::device, size).offset; });
-  for (size_t index = 0; index < segments.size(); ++index)
-    (segments[index].*member).offset += offsets[slots[parameters.segments[index].unit]];
-}
-
-SegmentBuffers add_own_range(BufferList& list, const Job& job, const Settings& settings, const Segment& segment,
-                             int64_t elements) {
-  const Place weights_place = settings.offload_parameters ? Place::pinned : Place::device;
-  const Place state_place = settings.offload_optimizer ? Place::host : Place::device;
-  SegmentBuffers own;
-  own.weights = list.add(segment.trainable ? "trainable weights" : "frozen weights", weights_place,
-                         segment.format.bytes_of(elements));
-  if (!segment.trainable) return own;
-
-  const bool is_master =
-      segment.format.is(NumberType::fp32) && settings.offload_parameters == settings.offload_optimizer;
-  own.masters = is_master ? own.weights : list.add("master weights", state_place, elements * float_bytes);
-  own.gradient =
-      list.add("gradients", settings.offload_optimizer ? Place::pinned : Place::device, elements * float_bytes);
-  const auto add_state = [&](int64_t bytes) { return list.add("optimizer state", state_place, bytes); };
-  if (job.config.optimizer.kind == OptimizerConfig::Kind::adamw) {
-    own.first_moment = add_state(elements * float_bytes);
-    own.second_moment = add_state(elements * float_bytes);
-  } else if (job.config.optimizer.kind == OptimizerConfig::Kind::adamw_8bit) {
-    own.first_moment = add_state(elements);
-    own.second_moment = add_state(elements);
-    own.first_scales = add_state(elements / moment_block_elements * float_bytes);
-    own.second_scales = add_state(elements / moment_block_elements * float_bytes);
-  }
-  return own;
-}
-
-StateBuffers add_state(BufferList& list, const Job& job, const Settings& settings, const ShardGroups& groups) {
-  const Parameters& parameters = job.parameters;
-  StateBuffers state{.weight_slot = assign_slots(parameters, settings.keep_gathered),
-                     .gradient_slot = assign_slots(parameters, false)};
-  state.segments.reserve(parameters.segments.size());
-  int64_t largest_update = 0;
-  int64_t tensors = 0;
-  int64_t factors = 0;
-  for (const Segment& segment : parameters.segments) {
-    state.segments.push_back(add_own_range(list, job, settings, segment, groups.of(segment).own_elements(segment)));
-    if (!segment.trainable) continue;
-    largest_update = std::max(largest_update, state.segments.back().weights.bytes);
-    tensors += std::ssize(segment.tensors);
-    for (const Tensor& tensor : segment.tensors) factors += tensor.rows() + tensor.columns();
-  }
-  state.own_device_bytes = list.total_bytes(Place::device);
-
-  add_slots(list, "gathered weights", parameters, state.weight_slot, state.segments, &SegmentBuffers::gathered,
-            [&](const Segment& segment) {
-              const bool in_place = groups.of(segment).size() == 1 && !settings.offload_parameters;
-              return in_place ? 0 : segment.format.bytes_of(groups.of(segment).padded_elements(segment));
-            });
-  add_slots(list, "gradients being summed", parameters, state.gradient_slot, state.segments,
-            &SegmentBuffers::whole_gradient, [&](const Segment& segment) {
-              const bool in_place = groups.trainable.size() == 1 && !settings.offload_optimizer;
-              return in_place || !segment.trainable ? 0 : groups.trainable.padded_elements(segment) * float_bytes;
-            });
-
-  const Place optimizer_place = settings.offload_optimizer ? Place::pinned : Place::device;
-  if (settings.offload_parameters != settings.offload_optimizer)
-    state.updates = list.add("updates in transit", optimizer_place, largest_update, 2);
-  state.squares = list.add("optimizer state", optimizer_place, tensors * int64_t{sizeof(double)});
-  if (job.config.optimizer.kind == OptimizerConfig::Kind::adafactor) {
-    state.factors = list.add("optimizer state", optimizer_place, factors * float_bytes);
-    state.factor_sums = list.add("optimizer state", Place::host, factors * float_bytes);
-    state.factor_statistics = list.add("optimizer state", Place::host, factors * float_bytes);
-  }
-  return state;
-}
 
 AttentionShape attention_shape(const Job& job, int rank, const DeclaredAttention& it) {
   return {it.heads,
@@ -131,12 +30,17 @@ int64_t most_for_attention(const Job& job, const auto& size) {
 }
 
 // For as many whole rows as keep a GPU busy. A micro-batch of more, or of many short samples, takes several calls.
-int64_t gpu_attention_bytes(const Job& job, int rank, int64_t micro_batch_rows) {
+int64_t gpu_attention_bytes(const Job& job, int rank, const RowShare& share, int64_t micro_batch_rows) {
   const int64_t length = job.config.data.sequence_len;
   const int64_t rows = std::clamp<int64_t>(8192 / length, 1, micro_batch_rows);
-  return most_for_attention(job, [&](const DeclaredAttention& it) {
+  const auto bytes_of = [&](const DeclaredAttention& it) {
     return attention_scratch_bytes(attention_shape(job, rank, it), {rows * length, rows, length});
-  });
+  };
+  if (share.ranks == 1) return most_for_attention(job, bytes_of);
+  int64_t most = 0;
+  for (const RowShare::Heads& it : share.attentions)
+    if (it.queries > 0) most = std::max(most, bytes_of({it.queries, it.keys, it.size}));
+  return most;
 }
 
 // The elements of the largest matrix of a block, if the rank converts any matrix before use. The head takes turns.
@@ -173,15 +77,44 @@ void add_layers_buffers(BufferList& list, const Job& job, const Settings& settin
   it.scratch.bytes += list.add("loss", Place::device, loss).bytes;
 }
 
+void add_block_inputs(BufferList& list, const Job& job, Offload offload, ActivationBuffers& it) {
+  const auto add = [&](Place place, int64_t blocks) {
+    return list.add("block inputs", place, it.hidden.bytes, blocks * it.hidden.count);
+  };
+  it.block_inputs = {add(Place::disk, offload.disk), add(Place::pinned, offload.host),
+                     add(Place::device, job.model.layers() - offload.units())};
+  it.passing_inputs = list.add("block inputs", Place::device, it.hidden.bytes, offload.units() > 0 ? 2 : 0);
+  it.input_windows = list.add_pages("windows on the disk", it.hidden.bytes, offload.disk > 0 ? 2 : 0);
+}
+
+void add_shared_rows(BufferList& list, const Job& job, const RowShare& share, int64_t micro_batch_rows,
+                     ActivationBuffers& it) {
+  const NumberType type = it.sizes.compute_type;
+  int64_t whole = 0;
+  int64_t packed = 0;
+  for (const RowShare::Heads& heads : share.attentions) {
+    const auto sizes = whole_heads_bytes(heads, micro_batch_rows * job.config.data.sequence_len, type);
+    whole = std::max(whole, std::accumulate(sizes.begin(), sizes.end(), int64_t{0}));
+    // Each rank's part starts on an aligned address. A head's logarithm is one float.
+    packed = std::max(packed, it.sizes.tokens * heads.widest_turn * std::max(heads.size * size_of(type), float_bytes) +
+                                  share.ranks * buffer_alignment);
+  }
+  it.whole_heads = list.add("heads of shared rows", Place::device, whole);
+  it.packed_heads = list.add("heads of shared rows", Place::device, packed);
+  if (it.row_shares.bytes > 0)
+    it.members_shares =
+        list.add("tokens", Place::device, micro_batch_rows * 2 * job.model.experts() * float_bytes, share.ranks);
+}
+
 ActivationBuffers add_activations(BufferList& list, const Job& job, const Settings& settings, int rank,
-                                  const Workload& workload) {
+                                  const RowShare& share, const Workload& workload) {
   const bool on_cpu = job.hardware.kind == DeviceKind::cpu;
   ActivationBuffers it;
   it.totals = list.add("tokens", Place::device, 2 * sizeof(double));
   if (workload.rows == 0) return it;
 
   const int64_t length = job.config.data.sequence_len;
-  const int64_t tokens = workload.micro_batch_rows * length;
+  const int64_t tokens = share.most_tokens(workload.micro_batch_rows * length);
   const int64_t tile = std::min(tokens, settings.mlp_tile_tokens);
   it.sizes = {tokens, tile, std::min<int64_t>(tile, on_cpu ? 256 : 1024), job.compute_type(rank)};
   const int64_t wave = workload.wave_size;
@@ -199,18 +132,23 @@ ActivationBuffers add_activations(BufferList& list, const Job& job, const Settin
   it.expert_loads = list.add("tokens", Place::device, job.model.layers() * each_expert);
   if (job.model.design().balance_weight > 0)
     it.row_shares = list.add("tokens", Place::device, job.global_batch_size() * 2 * each_expert);
-  it.block_inputs = list.add("block inputs", settings.offload_activations ? Place::pinned : Place::device,
-                             it.hidden.bytes, job.model.layers() * wave);
-  it.passing_inputs = list.add("block inputs", Place::device, it.hidden.bytes, settings.offload_activations ? 2 : 0);
+  add_block_inputs(list, job, settings.offload_activations, it);
+  if (share.ranks > 1) add_shared_rows(list, job, share, workload.micro_batch_rows, it);
   add_layers_buffers(list, job, settings, wave, it);
   if (!on_cpu)
     it.attention_workspace =
-        list.add("attention scratch", Place::device, gpu_attention_bytes(job, rank, workload.micro_batch_rows));
+        list.add("attention scratch", Place::device, gpu_attention_bytes(job, rank, share, workload.micro_batch_rows));
   it.expanded_weights = list.add("expanded weights", Place::device, largest_to_expand(job, rank) * number_bytes);
   return it;
 }
 
-void add_allowances(BufferList& list, const Job& job, const Settings& settings, int rank, const ShardGroups& groups) {
+// Bytes on a disk may start and end within a page, and both of those pages pass through the buffer too.
+Buffer add_staging(BufferList& list) {
+  if (list.total_bytes(Place::disk) == 0) return list.add("loading and saving", Place::pinned, staging_bytes);
+  return list.add_pages("loading and saving", staging_bytes + page_bytes);
+}
+
+void add_allowances(BufferList& list, const Job& job, const Settings& settings, int rank, const ShardGroups& groups, const RowShare& share) {
   list.allow("loading and saving", Place::host, checkpoint::shard_writer_bytes(saved_arrays(job)));
   if (job.hardware.kind == DeviceKind::cuda) {
     list.allow("CUDA context", Place::device, cuda_context_bytes);
@@ -222,6 +160,7 @@ void add_allowances(BufferList& list, const Job& job, const Settings& settings, 
     if (ranks > 1) list.allow("NCCL", Place::device, std::max(least_nccl_bytes, measured.all));
     if (groups.trainable.size() > 1 && groups.trainable.size() < ranks)
       list.allow("NCCL", Place::device, std::max(least_node_nccl_bytes, measured.node));
+    list.allow("NCCL", Place::device, std::min(share.ranks - 1, most_nccl_peers) * nccl_peer_bytes);
     list.allow("process and libraries", Place::host, 2048 * mebibyte);
     return;
   }
@@ -232,14 +171,6 @@ void add_allowances(BufferList& list, const Job& job, const Settings& settings, 
 }
 
 }  // namespace
-
-int64_t StateBuffers::saved_bytes() const {
-  int64_t bytes = factor_statistics.bytes;
-  for (const SegmentBuffers& it : segments)
-    for (const Buffer& buffer : {it.masters, it.first_moment, it.second_moment, it.first_scales, it.second_scales})
-      bytes += buffer.bytes;
-  return bytes;
-}
 
 int64_t saved_arrays(const Job& job) {
   int64_t arrays = 0;
@@ -260,20 +191,27 @@ BufferLayout layout_of(const Job& job, const Settings& settings, size_t part, Bu
   return {job.model.parts()[part], job.parameters.parts[part].adapters, sizes, is_recomputed(settings, part)};
 }
 
+std::array<int64_t, 9> whole_heads_bytes(const RowShare::Heads& heads, int64_t tokens, NumberType type) {
+  const int64_t wide = round_up(tokens * heads.queries * heads.size * size_of(type), buffer_alignment);
+  const int64_t narrow = round_up(tokens * heads.keys * heads.size * size_of(type), buffer_alignment);
+  return {wide, wide, wide, wide, narrow, narrow, narrow, narrow, tokens * heads.queries * float_bytes};
+}
+
 RankBuffers::RankBuffers(const Job& job, const Settings& settings, int rank, const ShardGroups& groups,
-                         const Workload& workload)
+                         const RowShare& row_share, const Workload& workload)
     : state(add_state(list, job, settings, groups)),
-      activations(add_activations(list, job, settings, rank, workload)),
-      staging(list.add("loading and saving", Place::pinned, staging_bytes)),
+      activations(add_activations(list, job, settings, rank, row_share, workload)),
+      staging(add_staging(list)),
       network_staging(list.add("network", Place::host, job.hardware.rank_count() > 1 ? staging_bytes : 0)),
       probe(list.add("network", Place::device,
                      job.hardware.rank_count() > 1 ? probe_bytes(job.hardware.rank_count()) : 0)),
       device_is_host(job.hardware.kind != DeviceKind::cuda) {
-  if (job.hardware.kind != DeviceKind::cpu && !settings.offload_optimizer) {
-    save_staging = list.add("loading and saving", Place::pinned, staging_bytes);
-    snapshot = list.add("snapshot for saving", Place::host, settings.snapshot_to_host ? state.saved_bytes() : 0);
-  }
-  add_allowances(list, job, settings, rank, groups);
+  const bool trains_on_gpu = job.hardware.kind != DeviceKind::cpu && state.on_device.squares.bytes > 0;
+  const bool trains_on_disk = state.chunk_elements > 0;
+  if (trains_on_gpu || trains_on_disk) save_staging = add_staging(list);
+  if (trains_on_gpu && settings.offload_optimizer.disk == 0 && settings.snapshot_to_host)
+    snapshot = list.add("snapshot for saving", Place::host, state.saved_bytes());
+  add_allowances(list, job, settings, rank, groups, row_share);
 }
 
 int64_t RankBuffers::host_bytes() const {

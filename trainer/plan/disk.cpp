@@ -1,12 +1,14 @@
 #include "trainer/plan/disk.h"
 
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 
 #include "checkpoint/run_folder.h"
 #include "io/log.h"
 #include "io/progress.h"
+#include "trainer/plan/offload_folder.h"
 
 namespace ballast {
 namespace {
@@ -17,12 +19,26 @@ int64_t shard_bytes(const Job& job) {
   return job.config.optimizer.kind == OptimizerConfig::Kind::adamw_8bit ? 6 * weights + weights / 32 : 4 * weights;
 }
 
-// Empty for a file system that reports no size, as those over object stores do.
-std::optional<int64_t> free_bytes(const fs::path& folder) {
+fs::path nearest_existing(const fs::path& folder) {
   std::error_code error;
   fs::path existing = fs::absolute(folder);
   while (!fs::exists(existing, error) && existing.has_relative_path()) existing = existing.parent_path();
-  const fs::space_info space = fs::space(existing, error);
+  return existing;
+}
+
+// What the first node's offloaded state is about to take from the file system of output_dir.
+int64_t scratch_beside_run(const Job& job, const Plan& plan) {
+  struct stat scratch{};
+  struct stat run{};
+  const bool is_shared = plan.disk_bytes(0) > 0 && stat(offload_folder(job.config).c_str(), &scratch) == 0 &&
+                         stat(nearest_existing(job.config.output_dir).c_str(), &run) == 0 && scratch.st_dev == run.st_dev;
+  return is_shared ? plan.disk_bytes(0) : 0;
+}
+
+// Empty for a file system that reports no size, as those over object stores do.
+std::optional<int64_t> free_bytes(const fs::path& folder) {
+  std::error_code error;
+  const fs::space_info space = fs::space(nearest_existing(folder), error);
   if (error || space.capacity == 0 || static_cast<int64_t>(space.available) < 0) return {};
   return static_cast<int64_t>(space.available);
 }
@@ -47,8 +63,10 @@ DiskNeeds disk_needs(const Job& job, const Plan& plan) {
 
 int64_t check_disk_space(const Job& job, const Plan& plan, SaveCounts saves) {
   const fs::path& folder = job.config.output_dir;
-  const std::optional<int64_t> free = free_bytes(folder);
+  std::optional<int64_t> free = free_bytes(folder);
   if (!free) return checkpoint::recovery_saves_kept;
+  const int64_t scratch = scratch_beside_run(job, plan);
+  free = std::max<int64_t>(0, *free - scratch);
   const DiskNeeds needs = disk_needs(job, plan);
   // An old checkpoint goes only after a new one is whole.
   const int64_t limit = job.config.loop.save_total_limit;
@@ -63,9 +81,9 @@ int64_t check_disk_space(const Job& job, const Plan& plan, SaveCounts saves) {
     throw Error(
         ExitStatus::does_not_fit,
         fmt::format(
-            "{} has {} free, and this run needs {}: a checkpoint takes {}, the result {}, and the logs {}. Free some "
+            "{} has {} free{}, and this run needs {}: a checkpoint takes {}, the result {}, and the logs {}. Free some "
             "space, keep fewer saves with save_total_limit, or choose another output_dir.",
-            text_of(folder), format_bytes(*free), format_bytes(certain), format_bytes(needs.each_bytes),
+            text_of(folder), format_bytes(*free), scratch > 0 ? " beside the state in offload.folder" : "", format_bytes(certain), format_bytes(needs.each_bytes),
             format_bytes(needs.final_bytes), format_bytes(logs)));
   // Saves by time, and the best, may come on top of those that are certain.
   const LoopConfig& loop = job.config.loop;
@@ -82,12 +100,13 @@ int64_t check_disk_space(const Job& job, const Plan& plan, SaveCounts saves) {
 
 void check_file_size_limit(const Job& job, const Plan& plan, int rank) {
   const double fraction = plan.division->kinds[plan.division->kind_of_rank[rank]].groups.trainable.fraction();
+  const int64_t scratch = plan.buffers_of(rank).list.total_bytes(Place::disk);
   const auto own = static_cast<int64_t>(fraction * static_cast<double>(shard_bytes(job)));
   rlimit limit{};
-  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && static_cast<rlim_t>(own) > limit.rlim_cur)
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && static_cast<rlim_t>(std::max(own, scratch)) > limit.rlim_cur)
     throw Error(ExitStatus::does_not_fit,
-                fmt::format("A checkpoint's shard takes {}, and files are limited to {}. Raise `ulimit -f`.",
-                            format_bytes(own), format_bytes(static_cast<int64_t>(limit.rlim_cur))));
+                fmt::format("{} takes {}, and files are limited to {}. Raise `ulimit -f`.",
+                            scratch > own ? "The file in offload.folder" : "A checkpoint's shard", format_bytes(std::max(own, scratch)), format_bytes(static_cast<int64_t>(limit.rlim_cur))));
 }
 
 }  // namespace ballast

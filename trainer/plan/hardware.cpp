@@ -79,6 +79,10 @@ int ranks_named_by(const Config& config) {
                 config.tuning.batch_shares.size(), config.tuning.state_shares.size()}));
 }
 
+int64_t disk_capacity(const Config& config, const NodeGroup& group) {
+  return config.hardware.offload_folder.empty() ? 0 : group.local_disk.value_or(0);
+}
+
 Hardware cluster_hardware(const Config& config) {
   Hardware hardware{.kind = config.hardware.device.value_or(DeviceKind::cuda)};
   for (const NodeGroup& group : config.hardware.nodes) {
@@ -89,8 +93,10 @@ Hardware cluster_hardware(const Config& config) {
     const bool on_cpu = hardware.kind == DeviceKind::cpu;
     const Processor* processor = on_cpu ? cpu_core() : find_gpu(config, "cluster.nodes.gpu", group.gpu);
     for (int64_t node = 0; node < group.count; ++node) {
-      const RankHardware rank{processor, on_cpu ? group.host_memory : processor->usable_bytes,
-                              static_cast<int>(hardware.node_memory.size())};
+      const RankHardware rank{.processor = processor,
+                              .device_capacity = on_cpu ? group.host_memory : processor->usable_bytes,
+                              .node = static_cast<int>(hardware.node_memory.size()),
+                              .disk_capacity = disk_capacity(config, group)};
       hardware.ranks.insert(hardware.ranks.end(), static_cast<size_t>(group.gpus), rank);
       hardware.node_memory.push_back(group.host_memory);
     }
@@ -104,9 +110,13 @@ Hardware hardware_at_hand(const Config& config, const std::vector<RankHost>& hos
   const std::vector<std::string>& names = config.hardware.simulated_gpu;
   const bool simulated = hardware.kind == DeviceKind::simulated;
   if (simulated) check_list_length(config, "simulated_gpu", names.size(), static_cast<int>(hosts.size()), true);
+  std::vector<int64_t> node_disks;
   for (size_t rank = 0; rank < hosts.size(); ++rank) {
     const RankHost& host = hosts[rank];
-    if (host.node == std::ssize(hardware.node_memory)) hardware.node_memory.push_back(host.node_memory);
+    if (host.node == std::ssize(hardware.node_memory)) {
+      hardware.node_memory.push_back(host.node_memory);
+      node_disks.push_back(host.node_disk);
+    }
     if (host.gpu) {
       hardware.ranks.push_back(real_gpu(config, host, hosts));
       continue;
@@ -115,6 +125,7 @@ Hardware hardware_at_hand(const Config& config, const std::vector<RankHost>& hos
     const int64_t capacity = simulated ? processor->usable_bytes : hardware.node_memory[host.node];
     hardware.ranks.push_back({processor, capacity, host.node, host.threads});
   }
+  for (RankHardware& rank : hardware.ranks) rank.disk_capacity = node_disks[rank.node];
   apply_memory_caps(config, hardware, hardware.kind == DeviceKind::cuda);
   return hardware;
 }

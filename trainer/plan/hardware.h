@@ -25,6 +25,7 @@ struct RankHardware {
   int node = 0;
   int threads = 1;
   NcclBytes nccl;
+  int64_t disk_capacity = 0;  // of offload.folder, for all the ranks of its node
 
   auto operator<=>(const RankHardware&) const = default;
 };
@@ -47,9 +48,13 @@ struct RankHost {
   int64_t node_memory = 0;
   std::optional<Gpu> gpu;
   NcclBytes nccl;
+  int64_t node_disk = 0;
 };
 
 std::string_view name_of(DeviceKind kind);
+
+// What a job may put on the disk of one of these nodes.
+int64_t disk_capacity(const Config& config, const NodeGroup& group);
 
 // The nodes that `cluster` describes.
 Hardware cluster_hardware(const Config& config);

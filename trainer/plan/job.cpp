@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "io/error.h"
+
 namespace ballast {
 namespace {
 
@@ -20,8 +22,9 @@ NumberType choose_storage(const Config& config, const Hardware& hardware) {
 }  // namespace
 
 int64_t global_batch_of(const Config& config, int ranks) {
+  const int64_t groups = ranks / config.tuning.context_parallel_size.value_or(1) / config.loop.tensor_parallel_size.value_or(1);
   return config.loop.global_batch_size.value_or(config.tuning.micro_batch_size.value_or(1) *
-                                                config.loop.gradient_accumulation_steps * ranks);
+                                                config.loop.gradient_accumulation_steps * std::max<int64_t>(1, groups));
 }
 
 Job::Job(Config job_config, Architecture architecture, Hardware job_hardware)
@@ -36,6 +39,11 @@ Job::Job(Config job_config, Architecture architecture, Hardware job_hardware)
   check_list_length(config, "batch_shares", config.tuning.batch_shares.size(), ranks, false);
   check_list_length(config, "state_shares", config.tuning.state_shares.size(), ranks, false);
   config.loop.global_batch_size = global_batch_of(config, ranks);
+  if (ranks > 1 && config.tuning.context_parallel_size.value_or(1) > 1 && !model.needs_whole_rows().empty())
+    throw InputError(
+        "{}: context_parallel_size: this model has {}, whose rows can't be shared between ranks yet. Remove the key, "
+        "and set global_batch_size to {} to keep the same batch.",
+        text_of(config.file), model.needs_whole_rows(), global_batch_size());
 }
 
 NumberType Job::compute_type(int rank) const {
@@ -74,6 +82,9 @@ std::vector<std::string> Job::notices() const {
         "This family's activations are known to overflow fp16, which no loss scale can mend, so the run may stop at "
         "its first step. Set `bf16: false` and `fp16: false` to compute in fp32, which a V100 can do; or use `bf16: "
         "true` on GPUs that all have it.");
+  if (const int64_t asked = config.tuning.context_parallel_size.value_or(1); hardware.rank_count() % asked != 0)
+    lines.push_back(fmt::format("context_parallel_size is {}, which doesn't divide the {} ranks, so the last group has {}.",
+                                asked, hardware.rank_count(), hardware.rank_count() % asked));
   const auto is_on_experts = [](const Segment& segment) {
     return std::ranges::any_of(segment.tensors,
                                [](const Tensor& it) { return it.is_adapter() && it.shape.size() == 3; });

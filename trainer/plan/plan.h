@@ -14,19 +14,21 @@ struct Division {
     int first_rank;
     int count;
     ShardGroups groups;
+    RowShare row_share;
   };
   struct NodeKind {
     int first_node;
+    int first_rank;
     std::vector<int> rank_kinds;
   };
 
-  Division(const Job& job, Sharding sharding, std::vector<double> state, std::vector<double> batch);
+  Division(const Job& job, const Settings& settings, std::vector<double> state, std::vector<double> batch);
 
   Workload workload(const Settings& settings, int rank) const { return {settings, rows[rank], most_rows}; }
 
   std::vector<double> state_shares;
   std::vector<double> batch_shares;
-  std::vector<int64_t> rows;  // of a whole global batch, for each rank
+  std::vector<int64_t> rows;  // of a whole global batch, for each rank; ranks that share rows each count them
   int64_t most_rows;
   std::vector<Kind> kinds;
   std::vector<int> kind_of_rank;
@@ -37,10 +39,11 @@ struct Division {
 struct Plan {
   Plan(const Job& job, const Settings& chosen, std::shared_ptr<const Division> divided);
 
-  bool fits() const { return device_shortfall == 0 && host_shortfall == 0; }
+  bool fits() const { return device_shortfall == 0 && host_shortfall == 0 && disk_shortfall == 0; }
   bool keeps_margin() const { return margin_shortfall == 0; }
   const RankBuffers& buffers_of(int rank) const { return buffers[division->kind_of_rank[rank]]; }
   int64_t node_bytes(int node) const;
+  int64_t disk_bytes(int node) const;
 
   Settings settings;
   std::shared_ptr<const Division> division;
@@ -48,6 +51,8 @@ struct Plan {
   int64_t device_shortfall = 0;      // on the worst rank
   int64_t margin_shortfall = 0;      // the same, with each GPU's margin kept free
   int64_t host_shortfall = 0;        // on the worst node
+  int64_t disk_shortfall = 0;        // likewise
+  bool crowds_host = false;          // some node has less than a sixteenth of its memory left
   double step_seconds = 0;           // an estimate
 };
 

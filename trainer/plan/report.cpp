@@ -12,6 +12,7 @@
 #include "trainer/plan/advice.h"
 #include "trainer/plan/disk.h"
 #include "trainer/plan/mirror.h"
+#include "trainer/plan/placement.h"
 
 namespace ballast {
 namespace {
@@ -21,7 +22,22 @@ std::string_view name_of(Sharding sharding) {
   return sharding == Sharding::node ? "node" : "replicate_frozen";
 }
 
-std::string_view offload_name(bool offloaded) { return offloaded ? "cpu" : "none"; }
+std::string_view farthest_place(Offload offload) {
+  if (offload.disk > 0) return "nvme";
+  return offload.host > 0 ? "cpu" : "none";
+}
+
+// What a day of training writes to a node's disk, which wears it out.
+double written_each_day(const Job& job, const Plan& plan, int node) {
+  const StepModel step_model(job);
+  const Division& division = *plan.division;
+  double bytes = 0;
+  for (const int index : division.node_kinds[division.kind_of_node[node]].rank_kinds) {
+    const Division::Kind& kind = division.kinds[index];
+    bytes += step_model.disk_traffic(plan.settings, kind, division.workload(plan.settings, kind.first_rank)).written;
+  }
+  return bytes * 86400 / plan.step_seconds;
+}
 
 std::vector<double> normalized(std::vector<double> shares) {
   const double total = std::accumulate(shares.begin(), shares.end(), 0.0);
@@ -57,6 +73,10 @@ std::string rank_table(const Job& job, const Plan& plan, const Division::Kind& k
                                  kind.count, job.hardware.kind == DeviceKind::simulated ? "simulated " : "",
                                  hardware.processor->name, name_of(job.compute_type(rank)), rank,
                                  100 * kind.groups.trainable.fraction(), plan.division->rows[rank]);
+  if (const RowShare& share = kind.row_share; share.ranks > 1)
+    text += fmt::format("  It shares those rows with {} more, and takes {:.1f}% of their tokens and {:.1f}% of the heads.\n",
+                        share.ranks - 1, 100 * static_cast<double>(share.weight) / static_cast<double>(share.total_weight),
+                        100 * share.heads_fraction);
   std::vector<BufferList::Line> lines = buffers.list.lines();
   std::ranges::stable_sort(lines, {}, [](const auto& line) { return std::pair(line.place, -line.bytes); });
   for (const BufferList::Line& line : lines)
@@ -67,6 +87,12 @@ std::string rank_table(const Job& job, const Plan& plan, const Division::Kind& k
 }
 
 Json settings_json(const Job& job, const Settings& settings) {
+  Json farthest;
+  Json placement;
+  for (const StateKind& kind : state_kinds) {
+    farthest[kind.name] = farthest_place(settings.*kind.chosen);
+    placement[kind.name] = text_of(kind.spelt(job, settings.*kind.chosen));
+  }
   return {{"device", name_of(job.hardware.kind)},
           {"storage_type", name_of(job.storage_type)},
           {"global_batch_size", job.global_batch_size()},
@@ -78,10 +104,9 @@ Json settings_json(const Job& job, const Settings& settings) {
           {"keep_gathered", settings.keep_gathered},
           {"mlp_tile_tokens", settings.mlp_tile_tokens},
           {"snapshot_to_host", settings.snapshot_to_host},
-          {"offload",
-           {{"parameters", offload_name(settings.offload_parameters)},
-            {"optimizer", offload_name(settings.offload_optimizer)},
-            {"activations", offload_name(settings.offload_activations)}}}};
+          {"context_parallel_size", settings.row_ranks},
+          {"offload", std::move(farthest)},
+          {"placement", std::move(placement)}};
 }
 
 Json ranks_json(const Job& job, const Plan& plan) {
@@ -115,15 +140,17 @@ Json ranks_json(const Job& job, const Plan& plan) {
 std::string describe_settings(const Job& job, const Plan& plan) {
   const Settings& it = plan.settings;
   std::string offloaded;
-  for (const auto& [name, on] :
-       {std::pair("parameters", it.offload_parameters), std::pair("optimizer", it.offload_optimizer),
-        std::pair("activations", it.offload_activations)})
-    if (on) offloaded += fmt::format("{}{}", offloaded.empty() ? "" : " + ", name);
+  for (const StateKind& kind : state_kinds) {
+    const std::string places = text_of(kind.spelt(job, it.*kind.chosen));
+    if (places != "none")
+      offloaded += fmt::format("{}{}{}", offloaded.empty() ? "" : " + ", kind.name, places == "cpu" ? "" : " (" + places + ")");
+  }
   std::string text = fmt::format("sharding {}, offload {}, {} of {} blocks recomputed, micro-batch {}, wave {}",
                                  name_of(it.sharding), offloaded.empty() ? "none" : offloaded, it.recomputed_blocks,
                                  job.model.layers(), it.micro_batch_size, it.wave_size);
   if (it.mlp_tile_tokens < it.micro_batch_size * job.config.data.sequence_len)
     text += fmt::format(", MLP tiles of {}", it.mlp_tile_tokens);
+  if (it.row_ranks > 1) text += fmt::format(", {} ranks to a row", it.row_ranks);
   return it.keep_gathered ? text + ", gathered weights kept" : text;
 }
 
@@ -136,6 +163,10 @@ std::string plan_table(const Job& job, const Plan& plan, std::optional<int64_t> 
     const int node = division.node_kinds[kind].first_node;
     text += fmt::format("{} x node, from node {}: host memory {}\n", std::ranges::count(division.kind_of_node, kind),
                         node, usage(plan.node_bytes(node), job.hardware.node_memory[node]));
+    if (plan.disk_bytes(node) > 0)
+      text += fmt::format("  offload.folder: {}; about {:.3g} TB is written to it each day\n",
+                          usage(plan.disk_bytes(node), job.hardware.ranks[division.node_kinds[kind].first_rank].disk_capacity),
+                          written_each_day(job, plan, node) / 1e12);
   }
   if (const std::vector<int64_t> mirror = mirror_bytes(job, plan); !mirror.empty()) {
     text += fmt::format("Mirror: up to {} more on a node, in /dev/shm\n", format_bytes(std::ranges::max(mirror)));
@@ -166,7 +197,10 @@ std::string plan_json(const Job& job, const Plan& plan, std::optional<int64_t> s
     nodes.push_back({{"node", node},
                      {"host_bytes", plan.node_bytes(node)},
                      {"mirror_bytes", mirror.empty() ? 0 : mirror[node]},
-                     {"host_capacity_bytes", job.hardware.node_memory[node]}});
+                     {"host_capacity_bytes", job.hardware.node_memory[node]},
+                     {"disk_bytes", plan.disk_bytes(node)},
+                     {"disk_capacity_bytes", job.hardware.ranks[plan.division->node_kinds[plan.division->kind_of_node[node]].first_rank].disk_capacity},
+                     {"disk_bytes_written_each_day", plan.disk_bytes(node) > 0 ? written_each_day(job, plan, node) : 0}});
   const DiskNeeds disk = disk_needs(job, plan);
   const std::optional<double> gain = gain_over_even_split(job, plan);
   const Json hours = steps ? Json(plan.step_seconds * static_cast<double>(*steps) / 3600) : Json();
@@ -174,6 +208,7 @@ std::string plan_json(const Job& job, const Plan& plan, std::optional<int64_t> s
                        {"keeps_margin", plan.keeps_margin()},
                        {"device_shortfall_bytes", plan.device_shortfall},
                        {"host_shortfall_bytes", plan.host_shortfall},
+                       {"disk_shortfall_bytes", plan.disk_shortfall},
                        {"remedies", plan.fits() ? std::vector<std::string>() : remedies(job)},
                        {"settings", settings_json(job, plan.settings)},
                        {"estimate",

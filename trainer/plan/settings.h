@@ -4,16 +4,18 @@
 #include <cstdint>
 
 #include "io/config/config.h"
-#include "trainer/plan/limits.h"
+#include "trainer/plan/buffer_list.h"
 
 namespace ballast {
 
 // The choices that trade memory for speed. None changes the result. They are the same on all ranks.
 struct Settings {
   Sharding sharding = Sharding::full;
-  bool offload_parameters = false;
-  bool offload_optimizer = false;  // masters, gradients and moments
-  bool offload_activations = false;
+  // The last units are offloaded first. Their gradients come first and their weights are needed last, so the host has
+  // the most time for them. The optimizer's state is the masters, the gradients and the moments.
+  Offload offload_parameters, offload_optimizer;
+  Offload offload_activations;  // of the first blocks, whose inputs wait the longest
+  int64_t row_ranks = 1;        // that share each row
   bool keep_gathered = false;
   int64_t recomputed_blocks = 0;  // the first ones
   int64_t micro_batch_size = 1;
@@ -22,6 +24,12 @@ struct Settings {
   bool snapshot_to_host = false;  // of state that is on a GPU, for each save
   bool room_for_cudnn = false;    // on the ranks whose attention it could take
 };
+
+// Where a unit keeps one kind of state, if `turn` units are offloaded before it.
+constexpr Place place_of(Offload offload, int64_t turn) {
+  if (turn < offload.disk) return Place::disk;
+  return turn < offload.disk + offload.host ? Place::pinned : Place::device;
+}
 
 // A rank spreads its rows evenly over the waves, so that it keeps pace with the others through all of them.
 constexpr int64_t rows_in_wave(int64_t rows, int64_t waves, int64_t wave) {

@@ -31,7 +31,7 @@ struct Tap {
   }
 
   Recorder recorder;
-  std::array<Work, stream_count> latest{Work::copy, Work::copy, Work::copy, Work::copy, Work::gather, Work::optimizer};
+  std::array<Work, stream_count> latest{Work::copy, Work::copy, Work::copy, Work::copy, Work::gather, Work::optimizer, Work::copy};
 };
 
 class TappedKernels final : public Forwarding<TappedKernels> {
@@ -63,6 +63,11 @@ class TappedCommunicator final : public Communicator {
   }
   void all_reduce(std::span<float> whole) override {
     pass({"all_reduce", Work::reduction, false, bytes_of(whole)}, [&] { inner_->all_reduce(whole); });
+  }
+  void exchange(std::vector<Trade> trades) override {
+    int64_t received = 0;
+    for (const Trade& trade : trades) received += std::ssize(trade.incoming);
+    pass({"exchange", Work::gather, false, received}, [&] { inner_->exchange(std::move(trades)); });
   }
 
  private:

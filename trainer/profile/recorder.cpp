@@ -4,7 +4,7 @@ namespace ballast::profile {
 
 void Recorder::drain() {
   for (size_t stream = 0; stream < stream_count; ++stream)
-    device_.synchronize(device_.record(static_cast<Stream>(stream)));
+    device_.drain(static_cast<Stream>(stream));
 }
 
 void Recorder::start() {

@@ -14,13 +14,13 @@ namespace {
 constexpr double copying_share = 0.02;  // of the time, at `auto`
 
 // A rank's shard on its way to the next node.
-struct Passage {
+struct Shipment {
   int sender = 0;
   int64_t bytes = 0;
 };
 
 // The ranks mustn't fall out of step, so a write that fails is thrown only when all has been received.
-void exchange_shards(const World& world, const fs::path& folder, Passage out, int receiver, Passage in,
+void exchange_shards(const World& world, const fs::path& folder, Shipment out, int receiver, Shipment in,
                      std::exception_ptr& error) {
   const auto noting = [&](const auto& work) {
     try {
@@ -198,8 +198,8 @@ void MirrorWriter::pass_on(const fs::path& folder, const std::vector<int64_t>& s
   const size_t own_turn = place / next.size();
   std::exception_ptr error;
   for (size_t turn = 0, sender = place; turn <= own_turn || sender < previous.size(); ++turn, sender += here.size()) {
-    const Passage out{world_.rank(), turn == own_turn ? shard_bytes[world_.rank()] : 0};
-    const Passage in = sender < previous.size() ? Passage{previous[sender], shard_bytes[previous[sender]]} : Passage{};
+    const Shipment out{world_.rank(), turn == own_turn ? shard_bytes[world_.rank()] : 0};
+    const Shipment in = sender < previous.size() ? Shipment{previous[sender], shard_bytes[previous[sender]]} : Shipment{};
     exchange_shards(world_, folder, out, next[place % next.size()], in, error);
   }
   if (error) std::rethrow_exception(error);

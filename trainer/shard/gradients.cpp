@@ -1,5 +1,7 @@
 #include "trainer/shard/gradients.h"
 
+#include <ranges>
+
 namespace ballast {
 namespace {
 
@@ -9,7 +11,11 @@ bool sums_in_place(const Shard& shard) { return shard.buffers.whole_gradient.byt
 
 }  // namespace
 
-Gradients::Gradients(RankState& rank) : rank_(rank), released_(rank.job.parameters.units.size()) {}
+Gradients::Gradients(RankState& rank)
+    : rank_(rank), passage_(rank.passage_through(rank.buffers.state.gradient_windows)), released_(rank.job.parameters.units.size()) {
+  for (int unit = 0, trained = 0; unit < std::ssize(released_); ++unit)
+    square_places_.push_back(trainable_shard(unit) != nullptr ? trained++ : -1);
+}
 
 Shard* Gradients::trainable_shard(int unit) const {
   for (const int segment : rank_.job.parameters.units[unit].segments)
@@ -57,7 +63,7 @@ void Gradients::begin(int unit, WavePosition wave, bool is_replaced) {
   device.wait(Stream::upload, slot_released(unit));  // the slot's last unit may still be on its way out
   clear(*shard, Stream::upload, spares_matrices);
   // Starting from the earlier waves' sum lets the reduction do the adding, wherever the shard is kept.
-  if (!wave.first) device.copy(Stream::upload, rank_.memory[shard->buffers.gradient], own_part_of(*shard));
+  if (!wave.first) passage_.load(Stream::upload, rank_.memory[shard->buffers.gradient], own_part_of(*shard));
   device.follow(Stream::compute, Stream::upload);
 }
 
@@ -74,10 +80,42 @@ void Gradients::reduce(int unit, WavePosition wave) {
   } else {
     rank_.trainable_ranks->reduce(whole, shard->edges);
   }
-  const Stream departure = rank_.settings.offload_optimizer ? Stream::download : Stream::network;
+  const bool to_host = shard->buffers.updates_on_host();
+  const Stream departure = to_host ? Stream::download : Stream::network;
   device.follow(departure, Stream::network);
-  if (!sums_in_place(*shard)) device.copy(departure, own_part_of(*shard), rank_.memory[shard->buffers.gradient]);
+  // The host takes a gradient's norm as it arrives, so that one on its way to a disk needn't be read again for that.
+  const Passage::HostWork measure = [&](Bytes arrived) { sum_squares(*shard, arrived); };
+  if (!sums_in_place(*shard))
+    passage_.store(departure, own_part_of(*shard), rank_.memory[shard->buffers.gradient], to_host && wave.last ? measure : nullptr);
   shard->reduced = slot_released(unit) = device.record(departure);
+}
+
+// The padding between tensors has a gradient of 0, so one call covers them all. Only one of several replicas counts.
+void Gradients::sum_squares(const Shard& shard, ConstBytes gradient) {
+  const Stream stream = shard.optimizer_stream();
+  const auto total = slice(rank_.span_of<double>(rank_.optimizer_side(stream).squares), square_places_[shard.segment.unit], 1);
+  rank_.device.zero(stream, std::as_writable_bytes(total));
+  if (rank_.is_primary()) rank_.device.kernels(stream).sum_squares({gradient, NumberType::fp32}, total);
+}
+
+std::vector<double> Gradients::squares() {
+  // In the order in which the gradients arrive.
+  for (const Shard& shard : std::views::reverse(rank_.shards)) {
+    if (!shard.segment.trainable || shard.buffers.updates_on_host()) continue;
+    rank_.device.wait(Stream::compute, shard.reduced);
+    sum_squares(shard, rank_.memory[shard.buffers.gradient]);
+  }
+  std::vector<double> of_units(square_places_.size());
+  for (const Stream stream : {Stream::compute, Stream::host}) {
+    const Buffer& totals = rank_.optimizer_side(stream).squares;
+    if (totals.bytes == 0) continue;
+    std::vector<double> sums(totals.bytes / sizeof(double));
+    rank_.read_result(stream, totals, std::as_writable_bytes(std::span(sums)));
+    for (const Shard& shard : rank_.shards)
+      if (shard.segment.trainable && shard.optimizer_stream() == stream)
+        of_units[shard.segment.unit] = sums[square_places_[shard.segment.unit]];
+  }
+  return of_units;
 }
 
 Matrix Gradients::matrix(TensorId id) const {

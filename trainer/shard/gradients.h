@@ -20,6 +20,9 @@ class Gradients {
   void begin(int unit, WavePosition wave, bool is_replaced);
   void reduce(int unit, WavePosition wave);
 
+  // Waits for the step's reductions. Returns this rank's term of each unit's squared gradient norm.
+  std::vector<double> squares();
+
   Matrix matrix(TensorId id) const;  // empty for a tensor that is frozen
   // Whether `begin` has left the matrix for its first product to replace.
   bool is_unwritten(TensorId id) const;
@@ -27,11 +30,14 @@ class Gradients {
  private:
   Shard* trainable_shard(int unit) const;
   void clear(const Shard& shard, Stream stream, bool spares_matrices);
+  void sum_squares(const Shard& shard, ConstBytes gradient);
   Bytes whole_of(const Shard& shard) const;
   Bytes own_part_of(const Shard& shard) const;
   Event& slot_released(int unit) { return released_[rank_.buffers.state.gradient_slot[unit]]; }
 
   RankState& rank_;
+  Passage passage_;
+  std::vector<int64_t> square_places_;  // for each unit that is trained, its place in the buffers of squares
   std::vector<Event> released_;  // for each slot
   std::vector<const Tensor*> unwritten_;
 };

@@ -6,6 +6,7 @@
 #include "trainer/comm/gpu_links.h"
 #include "trainer/device/memory.h"
 #include "trainer/plan/plan.h"
+#include "trainer/shard/disk_store.h"
 
 namespace ballast {
 
@@ -15,10 +16,13 @@ class RecordedDevice;
 
 // A rank's own range of a segment.
 struct Shard {
+  Stream optimizer_stream() const { return buffers.updates_on_host() ? Stream::host : Stream::compute; }
+
   const Segment& segment;
   const SegmentBuffers& buffers;
   Range range;
   std::vector<int64_t> edges;  // of all the ranges in its group, in elements
+  Passage& weights_passage;
 
   Event updated;        // the weights are those of the latest step
   Event reduced;        // the gradient holds all waves so far
@@ -34,7 +38,13 @@ struct RankState {
 
   // Whether this rank's group is the one of the replicas whose gradients count and whose state is saved.
   bool is_primary() const { return groups.trainable.leader() == 0; }
-  Stream optimizer_stream() const { return settings.offload_optimizer ? Stream::host : Stream::compute; }
+  // Of the compute stream, or of the host's.
+  const OptimizerSide& optimizer_side(Stream stream) const {
+    return stream == Stream::host ? buffers.state.on_host : buffers.state.on_device;
+  }
+  Passage passage_through(const Buffer& windows) { return {device, memory, disk, windows}; }
+  // Waits for the compute stream or the host's, and copies out a buffer that it has written.
+  void read_result(Stream stream, const Buffer& buffer, Bytes into);
   Communicator& communicator_of(const Segment& segment) const {
     return segment.trainable ? *trainable_ranks : *frozen_ranks;
   }
@@ -55,9 +65,12 @@ struct RankState {
   const Settings& settings;
   const RankBuffers& buffers;
   ShardGroups groups;
+  RowGroup row_group;
   NumberType compute_type;
   Device& device;
   Memory memory;
+  DiskQueue disk{device, memory};
+  std::vector<Passage> weight_passages;  // for each place in a unit's list of segments
   std::vector<Shard> shards;  // one for each segment
   std::shared_ptr<Communicator> all_ranks, trainable_ranks, frozen_ranks;
 };

@@ -12,10 +12,10 @@ Event GatheredWeights::gather(const Shard& shard, const Slot& slot) {
   Device& device = rank_.device;
   const Format format = shard.segment.format;
   const Bytes own = rank_.memory[shard.buffers.weights];
-  const Stream arrival = rank_.settings.offload_parameters ? Stream::upload : Stream::network;
+  const Stream arrival = shard.buffers.weights.place == Place::device ? Stream::network : Stream::upload;
   device.wait(arrival, slot.released);  // the slot's last unit may still be computing
   device.wait(arrival, shard.updated);
-  device.copy(arrival, own, slice(whole, format.bytes_of(shard.range.first), std::ssize(own)));
+  shard.weights_passage.load(arrival, own, slice(whole, format.bytes_of(shard.range.first), std::ssize(own)));
 
   device.follow(Stream::network, arrival);
   std::vector<int64_t> edges = shard.edges;

@@ -6,7 +6,7 @@
 
 namespace ballast {
 
-Bindings::Bindings(RankState& rank)
+Bindings::Bindings(RankState& rank, SharedAttention& shared_attention)
     : rank_(rank),
       workplace_{.kernels = rank.device.kernels(Stream::compute),
                  .zero = [&device = rank.device](Bytes bytes) { device.zero(Stream::compute, bytes); },
@@ -19,6 +19,7 @@ Bindings::Bindings(RankState& rank)
     workplace_.lora_scale = static_cast<float>(lora->alpha / (lora->rank_stabilized ? std::sqrt(size) : size));
     workplace_.lora_dropout = static_cast<float>(lora->dropout);
   }
+  if (rank.row_group.size() > 1) workplace_.shared_attention = &shared_attention;
   if (workplace_.sizes.tokens == 0) return;
   write_rotary_tables();
   bind_buffers();

@@ -9,7 +9,8 @@ namespace ballast {
 // Gives the layers their passes: it ties what each part of the model has declared to a rank's planned memory.
 class Bindings {
  public:
-  explicit Bindings(RankState& rank);
+  // `shared_attention` is used only if the rank shares its rows.
+  Bindings(RankState& rank, SharedAttention& shared_attention);
 
   // A part's tensors, whose unit is acquired. They have gradients only if `gradients` has begun that unit.
   std::vector<Weights> weights_of(size_t part, const GatheredWeights& weights, const Gradients* gradients) const;

@@ -2,16 +2,17 @@
 
 #include <array>
 
+#include "trainer/shard/rank_state.h"
 #include "trainer/step/micro_batch.h"
 
 namespace ballast {
 
-// Each block's input, kept from the forward pass for the backward: on the device, or offloaded to the host by way of
+// Each block's input, kept from the forward pass for the backward: on the device, or offloaded by way of
 // two buffers, so that one is copied while the other is used.
 class BlockInputs {
  public:
-  BlockInputs(const ActivationBuffers& buffers, Device& device, const Memory& memory)
-      : buffers_(buffers), device_(device), memory_(memory) {}
+  explicit BlockInputs(RankState& rank)
+      : buffers_(rank.buffers.activations), device_(rank.device), memory_(rank.memory), passage_(rank.passage_through(buffers_.input_windows)) {}
 
   void save(int64_t block, const MicroBatch& batch);
   // The compute stream may read it until `release`.
@@ -19,16 +20,18 @@ class BlockInputs {
   void release();
 
  private:
-  bool offloads() const { return buffers_.passing_inputs.bytes > 0; }
+  bool offloads(int64_t block) const;
   Matrix matrix_in(const Buffer& buffer, int64_t index, const MicroBatch& batch) const;
   Matrix kept(int64_t block, const MicroBatch& batch) const;
-  Matrix next_passage(const MicroBatch& batch);
+  Matrix next_passing(const MicroBatch& batch);
 
   const ActivationBuffers& buffers_;
   Device& device_;
   const Memory& memory_;
+  Passage passage_;
   std::array<Event, 2> free_;
-  int passage_ = 0;
+  int turn_ = 0;
+  bool is_passing_ = false;  // whether the input last restored came through one of the two buffers
 };
 
 }  // namespace ballast

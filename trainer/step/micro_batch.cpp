@@ -45,8 +45,11 @@ std::vector<MicroBatch> TokenFeed::send(std::span<const PlacedRow> rows, int64_t
 }
 
 MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index, int64_t unseen_tokens) {
-  int64_t tokens = 0;
-  for (const PlacedRow& row : rows) tokens += count_tokens(row.samples);
+  int64_t in_rows = 0;
+  for (const PlacedRow& row : rows) in_rows += count_tokens(row.samples);
+  const std::vector<int64_t> slices = group_.token_edges(std::max<int64_t>(in_rows, group_.size()));
+  const int64_t first_own = slices[group_.index()];
+  const int64_t tokens = slices[group_.index() + 1] - first_own;
   const auto staging = slice(as_span<int32_t>(memory_.at(buffers_.token_staging, index)), 0, token_arrays * tokens);
   device_.note_direct_access({std::as_bytes(staging), true});
 
@@ -56,24 +59,31 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index, i
     staging[array * tokens + sizes[array]++] = static_cast<int32_t>(value);
   };
   std::vector<int32_t> sample_edges{0};
-  std::vector<int32_t> row_edges{0};
-  for (const PlacedRow& row : rows) {
-    int64_t key = row.place * job_.config.data.sequence_len;
-    for (const Sample& sample : row.samples) {
-      const int64_t first = first_position(job_.model, std::ssize(sample.ids) - unseen_tokens);
-      for (int64_t position = 0; position < std::ssize(sample.ids); ++position) {
-        if (position + 1 < std::ssize(sample.ids) && sample.labels[position + 1] != untrained_label) {
-          append(labelled, sizes[ids]);
-          append(targets, sample.labels[position + 1]);
-        }
-        append(ids, sample.ids[position]);
-        append(positions, first + position);
-        append(dropout_keys, key++);
+  const auto add_sample = [&](const Sample& sample, int64_t first_key) {
+    const int64_t start = sample_edges.back();
+    const int64_t length = std::ssize(sample.ids);
+    const int64_t first = first_position(job_.model, length - unseen_tokens);
+    for (int64_t at = std::max<int64_t>(0, first_own - start); at < std::min(length, first_own + tokens - start); ++at) {
+      if (at + 1 < length && sample.labels[at + 1] != untrained_label) {
+        append(labelled, sizes[ids]);
+        append(targets, sample.labels[at + 1]);
       }
-      sample_edges.push_back(static_cast<int32_t>(sizes[ids]));
+      append(ids, sample.ids[at]);
+      append(positions, first + at);
+      append(dropout_keys, first_key + at);
     }
-    row_edges.push_back(sample_edges.back());
+    sample_edges.push_back(static_cast<int32_t>(start + length));
+  };
+  std::vector<int32_t> row_edges{static_cast<int32_t>(-first_own)};
+  for (const PlacedRow& row : rows) {
+    const int64_t row_start = sample_edges.back();
+    for (const Sample& sample : row.samples)
+      add_sample(sample, row.place * job_.config.data.sequence_len + sample_edges.back() - row_start);
+    row_edges.push_back(static_cast<int32_t>(sample_edges.back() - first_own));
   }
+  // No rank's slice may be empty. A filler is a sample of one token, so it has no label and no other token sees it.
+  const Sample& any = rows.front().samples.front();
+  while (sample_edges.back() < slices.back()) add_sample({any.ids.first(1), any.labels.first(1)}, 0);
 
   const Bytes on_device = memory_.at(buffers_.token_data, index);
   device_.copy(Stream::compute, std::as_bytes(staging), on_device);

@@ -33,11 +33,11 @@ int64_t count_tokens(const Row& row);
 // The tokens that the loss counts. A sample's first is never predicted.
 int64_t count_labels(const Row& row);
 
-// Sends the micro-batches of one wave after another to the device.
+// Sends the micro-batches of one wave after another to the device. Of shared rows it sends the rank's own slice.
 class TokenFeed {
  public:
-  TokenFeed(const Job& job, const ActivationBuffers& buffers, Device& device, const Memory& memory)
-      : job_(job), buffers_(buffers), device_(device), memory_(memory) {}
+  TokenFeed(const Job& job, const RowGroup& group, const ActivationBuffers& buffers, Device& device, const Memory& memory)
+      : job_(job), group_(group), buffers_(buffers), device_(device), memory_(memory) {}
 
   // In generation, each sample ends in an unseen token, which only stands for the one that is to be predicted.
   std::vector<MicroBatch> send(std::span<const PlacedRow> rows, int64_t rows_each, std::optional<uint64_t> dropout_seed,
@@ -47,6 +47,7 @@ class TokenFeed {
   MicroBatch send_one(std::span<const PlacedRow> rows, int64_t index, int64_t unseen_tokens);
 
   const Job& job_;
+  const RowGroup& group_;
   const ActivationBuffers& buffers_;
   Device& device_;
   const Memory& memory_;

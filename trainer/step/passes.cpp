@@ -22,9 +22,10 @@ Passes::Passes(RankState& rank, const RowSplit& split)
       parameters_(rank.job.parameters),
       weights_(rank),
       gradients_(rank),
-      bindings_(rank),
-      inputs_(rank.buffers.activations, rank.device, rank.memory),
-      feed_(rank.job, rank.buffers.activations, rank.device, rank.memory),
+      shared_rows_(rank),
+      bindings_(rank, shared_rows_),
+      inputs_(rank),
+      feed_(rank.job, rank.row_group, rank.buffers.activations, rank.device, rank.memory),
       routing_(rank) {
   rank.device.zero(Stream::compute, rank.memory[rank.buffers.activations.totals]);
 }
@@ -90,6 +91,11 @@ void Passes::head(const Wave& wave, std::optional<float> gradient_scale) {
   weights_.release(parameters_.head_unit);
 }
 
+void Passes::reduce(int unit, WavePosition position) {
+  gradients_.reduce(unit, position);
+  if (early_updates_ != nullptr) early_updates_->update(unit);
+}
+
 void Passes::backward_block(size_t part, const Wave& wave, WavePosition position) {
   const int unit = parameters_.parts[part].unit;
   const bool has_groups = parameters_.parts[part].groups > 0;
@@ -105,18 +111,22 @@ void Passes::backward_block(size_t part, const Wave& wave, WavePosition position
       model_.design().blocks[block].backward(pass.in_turn(turn), inputs_.restore(block, batch), batch.hidden);
       inputs_.release();
     });
-    if (has_groups) gradients_.reduce(unit + 1 + group, position);
+    if (has_groups) reduce(unit + 1 + group, position);
   });
   weights_.release(unit);
-  gradients_.reduce(unit, position);
+  reduce(unit, position);
 }
 
-void Passes::backward(const Wave& wave, WavePosition position, float gradient_scale) {
+void Passes::backward(const Wave& wave, WavePosition position, float gradient_scale, const EarlyUpdates* early_updates) {
   // A tied head's gradient waits in its slot for the embedding's, and the two are reduced as one.
   const bool tied = parameters_.head_unit == embedding;
   gradients_.begin(parameters_.head_unit, position, !wave.empty());
   head(wave, gradient_scale);
-  if (!tied) gradients_.reduce(parameters_.head_unit, position);
+  if (position.last && early_updates != nullptr) {
+    rank_.device.drain(Stream::network);
+    if (early_updates->begin(read_totals()[0])) early_updates_ = early_updates;
+  }
+  if (!tied) reduce(parameters_.head_unit, position);
 
   for (size_t part = head_part_ - 1; part > 0; --part) backward_block(part, wave, position);
 
@@ -124,14 +134,16 @@ void Passes::backward(const Wave& wave, WavePosition position, float gradient_sc
   if (!tied) gradients_.begin(embedding, position, !wave.empty());
   compute(0, wave, true,
           [&](const Pass& pass, const MicroBatch& batch) { model_.embedding().backward(pass, batch.hidden); });
-  gradients_.reduce(embedding, position);
+  reduce(embedding, position);
+  early_updates_ = nullptr;
 }
 
 std::vector<PlacedRow> Passes::own_rows(const std::vector<Row>& rows) const {
   const std::vector<int64_t> counts = divide_rows(std::ssize(rows), split_.shares);
-  const int64_t first = std::accumulate(counts.begin(), counts.begin() + rank_.world.rank(), int64_t{0});
+  const int64_t group = rank_.world.rank() / rank_.settings.row_ranks;
+  const int64_t first = std::accumulate(counts.begin(), counts.begin() + group, int64_t{0});
   std::vector<PlacedRow> own;
-  for (int64_t place = first; place < first + counts[rank_.world.rank()]; ++place) own.push_back({rows[place], place});
+  for (int64_t place = first; place < first + counts[group]; ++place) own.push_back({rows[place], place});
   return own;
 }
 
@@ -144,28 +156,34 @@ void Passes::for_waves(const std::vector<Row>& rows, std::optional<uint64_t> dro
     const auto taken = slice(left, 0, rows_in_wave(std::ssize(own), split_.waves, number));
     left = left.subspan(taken.size());
     const Wave wave = feed_.send(taken, rows_each, dropout_seed);
-    for (const MicroBatch& batch : wave) tokens_ += batch.tokens.count();
+    for (const MicroBatch& batch : wave) tokens_ += batch.tokens.sample_edges.back();
     work(wave, {number == 0, number + 1 == split_.waves});
   }
 }
 
-LossTotals Passes::take_totals() {
-  const Bytes on_device = rank_.memory[rank_.buffers.activations.totals];
+std::array<double, 2> Passes::read_totals() {
   std::array<double, 2> totals{};
-  rank_.memory.read(on_device, std::as_writable_bytes(std::span(totals)));
-  rank_.device.zero(Stream::compute, on_device);
+  rank_.memory.read(rank_.memory[rank_.buffers.activations.totals], std::as_writable_bytes(std::span(totals)));
+  return totals;
+}
+
+LossTotals Passes::take_totals() {
+  const std::array<double, 2> totals = read_totals();
+  rank_.device.zero(Stream::compute, rank_.memory[rank_.buffers.activations.totals]);
   double seconds = 0;
   for (const auto& [start, end] : std::exchange(busy_, {})) seconds += rank_.device.seconds_between(start, end);
+  for (const auto& [start, end] : shared_rows_.take_waits()) seconds -= rank_.device.seconds_between(start, end);
   const auto tokens = static_cast<double>(std::exchange(tokens_, 0));
   return {totals[0], totals[1], seconds < shortest_timed_seconds ? 0 : tokens / seconds};
 }
 
 LossTotals Passes::forward_and_backward(const std::vector<Row>& rows, uint64_t dropout_seed, double loss_scale,
-                                        double labels) {
+                                        double labels, const EarlyUpdates* early_updates) {
   routing_.start(rows, loss_scale);
   for_waves(rows, dropout_seed, [&](const Wave& wave, WavePosition position) {
     forward(wave, true);
-    backward(wave, position, static_cast<float>(loss_scale / labels));
+    for (const MicroBatch& batch : wave) shared_rows_.sum_row_shares(batch);
+    backward(wave, position, static_cast<float>(loss_scale / labels), early_updates);
   });
   return take_totals();
 }

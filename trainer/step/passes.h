@@ -6,6 +6,7 @@
 #include "trainer/step/bindings.h"
 #include "trainer/step/block_inputs.h"
 #include "trainer/step/routing.h"
+#include "trainer/step/shared_rows.h"
 
 namespace ballast {
 
@@ -13,7 +14,14 @@ namespace ballast {
 struct LossTotals {
   double loss = 0;
   double correct = 0;
-  double speed = 0;  // tokens for each second that it computed; 0 if that was too short to tell
+  double speed = 0;  // its rows' tokens for each second that it computed; 0 if that was too short to tell
+};
+
+// Lets the optimizer start before the backward pass has ended.
+struct EarlyUpdates {
+  // It is collective, and gets the rank's own sum of the step's loss. Returns whether any unit may be updated.
+  std::function<bool(double loss)> begin;
+  std::function<void(int unit)> update;  // is called once the unit's whole gradient is on its way to its owner
 };
 
 // The schedule of gathers, layers and reductions. All ranks call it with the same rows, each computes its own share of
@@ -25,7 +33,8 @@ class Passes {
 
   // Leaves the gradient of the mean loss over the batch's `labels`, times `loss_scale`, with the ranks that own it.
   LossTotals forward_and_backward(const std::vector<Row>& rows, uint64_t dropout_seed, double loss_scale,
-                                  double labels);
+                                  double labels, const EarlyUpdates* early_updates);
+  std::vector<double> gradient_squares() { return gradients_.squares(); }
   const RoutingCounts& routing() const { return routing_; }  // of that call
 
   LossTotals evaluate(const std::vector<Row>& rows);
@@ -53,10 +62,12 @@ class Passes {
                const std::function<void(const Pass&, const MicroBatch&)>& work);
   // Calls work(a group's number) for each group of a block's experts, while that is gathered; or once, if it has none.
   void for_groups(size_t part, bool backward, const std::function<void(int group)>& work);
+  void reduce(int unit, WavePosition position);
   void backward_block(size_t part, const Wave& wave, WavePosition position);
   void forward(const Wave& wave, bool trains, const AfterUnit& after_unit = {});
   void head(const Wave& wave, std::optional<float> gradient_scale);
-  void backward(const Wave& wave, WavePosition position, float gradient_scale);
+  void backward(const Wave& wave, WavePosition position, float gradient_scale, const EarlyUpdates* early_updates);
+  std::array<double, 2> read_totals();
   LossTotals take_totals();
 
   RankState& rank_;
@@ -66,12 +77,14 @@ class Passes {
   size_t head_part_ = model_.parts().size() - 1;
   GatheredWeights weights_;
   Gradients gradients_;
+  SharedRows shared_rows_;
   Bindings bindings_;
   BlockInputs inputs_;
   TokenFeed feed_;
   RoutingCounts routing_;
   std::vector<std::pair<Timestamp, Timestamp>> busy_;  // since the totals were taken
   int64_t tokens_ = 0;
+  const EarlyUpdates* early_updates_ = nullptr;  // during a backward pass that has begun them
 };
 
 }  // namespace ballast

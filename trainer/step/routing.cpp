@@ -27,13 +27,13 @@ std::vector<float> RoutingCounts::read(const Buffer& buffer) const {
   return values;
 }
 
-// Each block's loads, and then the loss. The other ranks' rows are zero here.
+// Each block's loads, and then the loss. The other ranks' rows are zero here, and a shared row counts once.
 std::vector<double> RoutingCounts::take(const std::vector<Row>& rows) const {
   const int64_t experts = model_.experts();
   if (experts == 0) return {};
   std::vector<double> own(static_cast<size_t>(model_.layers() * experts + 1));
   std::ranges::copy(read(buffers_.expert_loads), own.begin());
-  const std::vector<float> shares = read(buffers_.row_shares);
+  const std::vector<float> shares = read(rank_.row_group.index() == 0 ? buffers_.row_shares : Buffer());
   for (int64_t row = 0; !shares.empty() && row < std::ssize(rows); ++row) {
     const auto probabilities = shares.begin() + row * 2 * experts;
     own.back() += std::inner_product(probabilities, probabilities + experts, probabilities + experts, 0.0) *

@@ -32,6 +32,14 @@ struct Call {
   cudaStream_t stream;
 };
 
+// A send, or a receive. Those of a group run together.
+struct Message {
+  int peer;
+  bool is_sent;
+  Bytes bytes;
+  cudaStream_t stream;
+};
+
 std::string last_error;
 
 }  // namespace
@@ -43,7 +51,9 @@ struct ncclComm {
   bool has_unlike_gpus = false;
   int polls_left = 0;         // until the latest call has finished
   std::vector<Call> pending;  // which are on no stream until then
+  std::vector<Message> messages;  // likewise
   std::set<Kind> connected;
+  std::set<int> peers;  // that have been sent to, or received from
   int64_t reserved_bytes = 0;
   bool is_finalized = false;
 };
@@ -168,6 +178,52 @@ ncclResult_t add(ncclComm_t comm, Signature signature, const void* from, void* t
   return connect(comm, kind);
 }
 
+void run(const ncclComm& comm, const std::vector<Message>& messages) {
+  std::vector<std::vector<std::byte>> copies;
+  for (const Message& it : messages) {
+    touch({it.bytes, !it.is_sent});
+    with_memory_open([&] { copies.emplace_back(it.bytes.begin(), it.bytes.end()); });
+  }
+  api_mutex.unlock();
+  std::vector<MPI_Request> requests(messages.size());
+  std::vector<MPI_Status> statuses(messages.size());
+  for (size_t at = 0; at < messages.size(); ++at) {
+    const auto post = [&](auto call) {
+      call(copies[at].data(), static_cast<int>(copies[at].size()), MPI_BYTE, messages[at].peer, 0, comm.ranks, &requests[at]);
+    };
+    messages[at].is_sent ? post(MPI_Isend) : post(MPI_Irecv);
+  }
+  poll_until([&] {
+    int done = 0;
+    MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, statuses.data());
+    return done != 0;
+  });
+  api_mutex.lock();
+  for (size_t at = 0; at < messages.size(); ++at) {
+    if (messages[at].is_sent) continue;
+    int count = 0;
+    MPI_Get_count(&statuses[at], MPI_BYTE, &count);
+    require(count == std::ssize(copies[at]), "a send and its receive differ in size, which would hang or corrupt them");
+    with_memory_open([&] { std::ranges::copy(copies[at], messages[at].bytes.begin()); });
+  }
+}
+
+// A peer is connected at its first message, whatever NCCL_RUNTIME_CONNECT says, and takes what it does on an H100.
+ncclResult_t add(ncclComm_t comm, const Message& message, ncclDataType_t type) {
+  const auto lock = enter();
+  if (comm->polls_left > 0 || comm->is_finalized) return refuse(ncclInvalidUsage, "The communicator isn't ready.");
+  if (message.peer < 0 || message.peer >= comm->size) return refuse(ncclInvalidUsage, "The peer is invalid.");
+  require(group_depth > 0 && type == ncclUint8, "the stand-in serves only messages of bytes, in a group");
+  require(is_on_device(message.bytes), "a message's memory isn't the device's");
+  in_group = comm;
+  comm->messages.push_back(message);
+  ++tally("messages");
+  if (!comm->peers.insert(message.peer).second) return ncclSuccess;
+  if (!reserve(480 * mebibyte)) return refuse(ncclUnhandledCudaError, "Cuda failure 'out of memory'.");
+  comm->reserved_bytes += 480 * mebibyte;
+  return ncclSuccess;
+}
+
 }  // namespace
 
 const char* ncclGetErrorString(ncclResult_t result) {
@@ -212,6 +268,10 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t ranks, ncclResult_t* state) {
   if (ranks->polls_left == 0)
     for (const Call& call : std::exchange(ranks->pending, {}))
       enqueue(call.stream, [ranks, call] { run(*ranks, call); });
+  if (ranks->polls_left == 0 && !ranks->messages.empty()) {
+    const std::vector<Message> messages = std::exchange(ranks->messages, {});
+    enqueue(messages.front().stream, [ranks, messages] { run(*ranks, messages); });
+  }
   *state = ranks->polls_left > 0 ? ncclInProgress : ncclSuccess;
   if (tally("groups of collectives") > most_groups) *state = refuse(ncclRemoteError, "The connection was closed.");
   return ncclSuccess;
@@ -269,6 +329,14 @@ ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDat
 ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t /*operation*/,
                         int root, ncclComm_t ranks, cudaStream_t stream) {
   return add(ranks, {Kind::reduce, static_cast<int64_t>(count), type, root}, from, to, stream);
+}
+
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t ranks, cudaStream_t stream) {
+  return add(ranks, {peer, true, {static_cast<std::byte*>(const_cast<void*>(from)), count}, stream}, type);
+}
+
+ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t ranks, cudaStream_t stream) {
+  return add(ranks, {peer, false, {static_cast<std::byte*>(to), count}, stream}, type);
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t /*operation*/,
