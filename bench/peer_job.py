@@ -16,6 +16,7 @@ class PeerJob:
     # FSDP2 keeps the weights gathered and the gradients whole for a step, and computes only labelled tokens' logits.
     tuned: bool = False
     saves: bool = False  # after each step
+    disk: str | None = None  # a folder for DeepSpeed's weights and optimizer state
     experts: str | None = None  # transformers' experts_implementation. LoRA then adapts the experts too.
 
 

@@ -85,7 +85,10 @@ class DeepSpeed:
         weights = sum(file.stat().st_size for file in Path(job.model).glob("*.safetensors")) // 4
         zero = {"stage": 3, "reduce_bucket_size": weights // 3, "stage3_prefetch_bucket_size": weights // 25}
         zero |= {"stage3_max_live_parameters": weights // 4, "stage3_max_reuse_distance": weights // 4}
-        settings: dict[str, Any] = {"zero_optimization": zero, "gradient_clipping": 1.0}
+        on_disk = {"device": "nvme", "nvme_path": job.disk}
+        buffers = {"buffer_size": 2**22, "max_in_cpu": 0}
+        offloads = {"offload_optimizer": on_disk, "offload_param": on_disk | buffers, "sub_group_size": 2**23}
+        settings: dict[str, Any] = {"zero_optimization": zero | (offloads if job.disk else {}), "gradient_clipping": 1.0}
         settings |= {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": job.micro_batches}
         deepspeed.init_distributed("gloo")
         self.loads_sharded = transformers.integrations.HfDeepSpeedConfig(settings)  # for as long as it lives

@@ -60,7 +60,9 @@ class TrainedModel {
     config_.data.sequence_len = tokens;
     config_.loop.global_batch_size = hardware.rank_count();
     // What training keeps for its backward pass serves as the cache of keys and values.
-    config_.tuning = {.gradient_checkpointing = false, .context_parallel_size = 1, .batch_shares = std::vector<double>(hardware.ranks.size(), 1)};
+    config_.tuning = {.gradient_checkpointing = false,
+                      .context_parallel_size = 1,
+                      .batch_shares = std::vector<double>(hardware.ranks.size(), 1)};
     Architecture model = base_folder_.empty() ? read_architecture(folder(), tokens) : open_base();
     if (!base_ || !(trained_.empty() || reader_.manifest().run.adapter))
       model.weight_type = NumberType::fp32;  // as the checkpoint's masters are

@@ -41,12 +41,13 @@ std::string list_rows(std::span<const int64_t> numbers) {
   return numbers.size() > most ? text + fmt::format(" and {} more", numbers.size() - most) : text;
 }
 
-[[noreturn]] void stop_early(const RankState& rank, int64_t step, const std::string& problem, bool has_updated = false) {
-  throw SharedError(
-      ExitStatus::failed,
-      fmt::format("Step {}: {}. {} checkpoint holds this step. Check the "
-                  "model's weights, and try a lower learning_rate{}.",
-                  step, problem, has_updated ? "No" : "The weights weren't updated, and no", rank.job.scales_loss() ? ", or bf16 or fp32 in place of fp16" : ""));
+[[noreturn]] void stop_early(const RankState& rank, int64_t step, const std::string& problem,
+                             bool has_updated = false) {
+  throw SharedError(ExitStatus::failed,
+                    fmt::format("Step {}: {}. {} checkpoint holds this step. Check the "
+                                "model's weights, and try a lower learning_rate{}.",
+                                step, problem, has_updated ? "No" : "The weights weren't updated, and no",
+                                rank.job.scales_loss() ? ", or bf16 or fp32 in place of fp16" : ""));
 }
 
 }  // namespace
@@ -73,7 +74,8 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
                            [&](int unit) { optimizer_.update_early(unit, {step, learning_rate, 1}); }};
   while (true) {
     const double scale = loss_scale_.value;
-    const LossTotals own = passes_.forward_and_backward(batch.rows, dropout_seed, scale, batch.labels, updates_early_ ? &early : nullptr);
+    const LossTotals own =
+        passes_.forward_and_backward(batch.rows, dropout_seed, scale, batch.labels, updates_early_ ? &early : nullptr);
 
     std::vector<double> sums = passes_.gradient_squares();
     const size_t units = sums.size();
@@ -108,7 +110,8 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
       stop_early(rank_, step,
                  fmt::format("the gradient of {} isn't finite on {} of the prepared data{}",
                              rank_.job.parameters.units[unit].name, list_rows(row_numbers),
-                             loss_scale_.dynamic ? ", even at the lowest loss scale" : ""), updates_early_);
+                             loss_scale_.dynamic ? ", even at the lowest loss scale" : ""),
+                 updates_early_);
     }
     log::info("Step {} overflowed fp16: repeating it with a loss scale of {}", step, loss_scale_.value);
   }
@@ -120,7 +123,8 @@ void Learner::rebalance(std::span<const double> speeds) {
   const int64_t size = rank_.settings.row_ranks;
   std::vector<double> of_groups(balancer_.split().shares.size());
   for (int64_t rank = 0; rank < std::ssize(speeds); ++rank)
-    if (double& pace = of_groups[rank / size]; pace == 0 || (speeds[rank] > 0 && speeds[rank] < pace)) pace = speeds[rank];
+    if (double& pace = of_groups[rank / size]; pace == 0 || (speeds[rank] > 0 && speeds[rank] < pace))
+      pace = speeds[rank];
   if (!balancer_.observe(of_groups)) return;
   const std::vector<double>& rows = balancer_.split().shares;
   const auto [fewest, most] = std::ranges::minmax_element(rows);

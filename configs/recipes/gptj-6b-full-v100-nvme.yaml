@@ -1,4 +1,4 @@
-# This needs 105 GiB of host memory without a disk.
+# Without a disk, this job needs about 100 GiB of host memory.
 base_model: shapes/gpt-j-6b
 offload: {folder: /local/scratch}
 sequence_len: 1024

@@ -1,4 +1,4 @@
-# Fits only if part of the state stays on the GPUs and part goes to the host.
+# This job fits only if part of the state stays on the GPUs and part goes to the host.
 base_model: shapes/llama-3.1-70b
 sequence_len: 4096
 sample_packing: true

@@ -203,7 +203,7 @@ struct TuningConfig {
   Auto<Offload> offload_optimizer;
   Auto<Offload> offload_activations;
   Auto<int64_t> context_parallel_size;  // ranks that share each row
-  Auto<bool> snapshot_to_host;  // a save copies the device's state to the host, and writes it from there
+  Auto<bool> snapshot_to_host;          // a save copies the device's state to the host, and writes it from there
   Auto<int64_t> mlp_tile_tokens;
   std::vector<double> batch_shares;  // one for each rank; empty is auto
   std::vector<double> state_shares;

@@ -152,7 +152,8 @@ void fold_scheduler(const DeepSpeed& it, const Reading& own, Folding& folding) {
 void fold_memory(const DeepSpeed& it, const Config& config, Reading& yaml, Folding& folding) {
   if (it.stage == 3) folding.suggest("zero_optimization.stage", "sharding", "full");
   for (const auto& [section, to, device, folder] :
-       {std::tuple("zero_optimization.offload_optimizer.", "offload.optimizer", it.offload_optimizer, it.optimizer_folder),
+       {std::tuple("zero_optimization.offload_optimizer.", "offload.optimizer", it.offload_optimizer,
+                   it.optimizer_folder),
         std::tuple("zero_optimization.offload_param.", "offload.parameters", it.offload_parameters,
                    it.parameters_folder)}) {
     const std::string device_key = std::string(section) + "device";

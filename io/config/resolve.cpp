@@ -2,9 +2,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <utility>
 #include <array>
 #include <cctype>
+#include <utility>
 
 #include "io/config/deepspeed.h"
 #include "io/regex.h"
@@ -358,9 +358,9 @@ void resolve_parallel_sizes(Draft& draft, Reading& reading) {
 
 void check_offload(const Config& config, Reading& reading) {
   const TuningConfig& tuning = config.tuning;
-  for (const auto& [key, offload] :
-       {std::pair("offload.parameters", tuning.offload_parameters), std::pair("offload.optimizer", tuning.offload_optimizer),
-        std::pair("offload.activations", tuning.offload_activations)})
+  for (const auto& [key, offload] : {std::pair("offload.parameters", tuning.offload_parameters),
+                                     std::pair("offload.optimizer", tuning.offload_optimizer),
+                                     std::pair("offload.activations", tuning.offload_activations)})
     if (offload && offload->disk > 0 && config.hardware.offload_folder.empty())
       reading.refuse(key, "needs a disk. Add offload.folder, with a folder on each node's own disk.");
 }

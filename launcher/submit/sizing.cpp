@@ -142,7 +142,8 @@ Hardware settle_hardware(Config& config, const std::vector<NodeGroup>& groups) {
   int node = 0;
   for (const NodeGroup& group : groups) {
     for (int64_t index = 0; index < group.count; ++index)
-      hosts.insert(hosts.end(), static_cast<size_t>(group.gpus), {.node = node++, .node_memory = group.host_memory, .node_disk = disk_capacity(config, group)});
+      hosts.insert(hosts.end(), static_cast<size_t>(group.gpus),
+                   {.node = node++, .node_memory = group.host_memory, .node_disk = disk_capacity(config, group)});
     if (names_gpus)
       hardware.simulated_gpu.insert(hardware.simulated_gpu.end(), static_cast<size_t>(group.count * group.gpus),
                                     group.gpu);

@@ -7,7 +7,7 @@ import pytest
 import nf4
 import oracle
 from families import FAMILIES
-from jobs import LORA, OFFLOAD_ALL, Job, ballast, model_with_tokenizer, offload, random_sample, write_model
+from jobs import LORA, OFFLOAD_ALL, SCATTERED, Job, ballast, model_with_tokenizer, offload, random_sample, write_model
 from parity import assert_same_training, make_job
 from stand_ins import ONE_H100, V100_AND_H100, environment, total, train
 
@@ -33,7 +33,7 @@ def shares(gpus):
 
 
 @GPUS
-@pytest.mark.parametrize("offloaded", [offload(), OFFLOAD_ALL], ids=["on-device", "offloaded"])
+@pytest.mark.parametrize("offloaded", [offload(), OFFLOAD_ALL, SCATTERED | {"context_parallel_size": 2}], ids=["on-device", "offloaded", "scattered-and-shared"])
 def test_it_learns_what_transformers_learns_and_resumes_on_other_gpus(job_and_oracle, gpus, offloaded):
     job, expected = job_and_oracle
     run = train(job, gpus, save_strategy="steps", save_steps=6, **offloaded, **shares(gpus))
@@ -58,6 +58,14 @@ def test_half_precision_follows_within_its_rounding_and_keeps_to_aligned_product
     assert total(run, "aligned products") > 0 == total(run, "unaligned products")
 
 
+def test_a_v100_shares_rows_with_an_h100_in_half_precision_and_the_plan_holds(job_and_oracle):
+    job, expected = job_and_oracle
+    run = train(job, V100_AND_H100, bf16="auto", context_parallel_size=2, **SCATTERED, **shares(V100_AND_H100))
+    assert run.column("loss") == pytest.approx(expected.column("loss"), rel=2**-8)
+    assert run.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=8 * 2**-8)
+    assert all(rank["peak_device_bytes"] <= rank["planned_device_bytes"] for rank in run.summary["ranks"])
+
+
 @pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "olmo3", "granite", "phi3"])
 def test_the_other_kinds_of_layer_in_fp32_and_in_half_precision(tmp_path, family):
     """With an adapter's rank of 8, the products of the B matrices are launched together."""
@@ -79,12 +87,13 @@ def test_the_other_kinds_of_layer_in_fp32_and_in_half_precision(tmp_path, family
     ("model", "settings"),
     [
         ({}, offload("optimizer") | {"optimizer": "adamw_8bit", "max_grad_norm": 0}),
+        ({}, SCATTERED | {"max_grad_norm": 0}),
         ({"family": "gptj"}, offload("parameters") | {"optimizer": "adafactor"}),
         ({"family": "gpt_neox"}, LORA | {"lora_dropout": 0.2, "load_in_8bit": True, "micro_batch_size": 1}),
         ({"family": "qwen3"} | ALIGNED, {"optimizer": "adamw_8bit", "gradient_checkpointing": True}),
         ({"family": "mistral", "sliding_window": 7}, {"sample_packing": True, "sharding": "full"}),
     ],
-    ids=["offloaded-8-bit", "gptj-adafactor", "neox-int8-dropout", "qwen3-8-bit", "packed-window"],
+    ids=["offloaded-8-bit", "early-updates", "gptj-adafactor", "neox-int8-dropout", "qwen3-8-bit", "packed-window"],
 )
 def test_other_models_and_methods_follow_the_cpu(tmp_path, model, settings):
     # Two steps: after that, a moment that tips to another of its 256 levels would show.

@@ -47,6 +47,20 @@ def test_lower_stages_leave_the_sharding_to_the_plan_and_the_yaml_comes_first(tm
     assert "offload.optimizer is set" in result.stderr
 
 
+def test_nvme_path_gives_the_plan_a_disk(tmp_path):
+    def folded(**sections):
+        result = fold(tmp_path, {"zero_optimization": sections})
+        return yaml.safe_load(result.stdout)["offload"], result.stderr
+
+    on_disk = {"device": "nvme", "nvme_path": "/local"}
+    written, notice = folded(offload_optimizer=on_disk, offload_param=on_disk)
+    assert (written["folder"], written["optimizer"], notice) == ("/local", "auto", "")
+    written, notice = folded(offload_optimizer=on_disk, offload_param=on_disk | {"nvme_path": "/other"})
+    assert written["folder"] == "/local" and "offload_param.nvme_path" in notice
+    assert "it has no nvme_path" in folded(offload_param={"device": "nvme"})[1]
+    assert "isn't nvme" in folded(offload_param=on_disk | {"device": "cpu"})[1]
+
+
 @pytest.mark.parametrize(
     ("deepspeed", "settings", "shown"),
     [

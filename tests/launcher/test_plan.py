@@ -43,7 +43,9 @@ def test_pitfall_25_a_recipe_fits_and_has_not_grown(recipe):
         assert sum(rank[share] for rank in chosen["ranks"]) == pytest.approx(1)
 
     # The search would hide a buffer's growth by recomputing more, so the bytes are also held at fixed settings.
-    fixed = LEANEST | {key: json.dumps(chosen["settings"][key]) for key in ("offload", "sharding", "micro_batch_size")}
+    fixed = LEANEST | {key: json.dumps(chosen["settings"][key]) for key in ("sharding", "micro_batch_size")}
+    fixed |= {f"offload.{kind}": places for kind, places in chosen["settings"]["placement"].items()}
+    fixed["context_parallel_size"] = chosen["settings"]["context_parallel_size"]
     found = {"chosen": peaks(chosen), "leanest": peaks(plan(recipe, **fixed))}
     recorded = json.loads(RECORD.read_text())
     if os.environ.get("BALLAST_UPDATE_PLANS"):
@@ -59,13 +61,14 @@ def test_a_job_that_cannot_fit_is_told_by_how_much_and_each_remedy_works():
     assert not refused["fits"] and refused["host_shortfall_bytes"] > 1 << 40
     message = ballast("plan", REFUSED, status=3).stderr
     assert re.search(r"node 0 needs 1\.\d+ TiB of host memory and has 64.00 GiB: 1\.\d+ TiB short", message)
-    adapter, host, device, nodes = refused["remedies"]
+    adapter, host, device, nodes, disk = refused["remedies"]
     assert all(remedy in message for remedy in refused["remedies"])
 
     assert adapter == "adapter: qlora, with lora_r: 16 and lora_target_linear: true"
     plan(REFUSED, adapter="qlora", lora_r=16, lora_alpha=32, lora_target_linear="true")
     plan(REFUSED, **{"cluster.nodes.0.host_memory": host.removesuffix(" of host memory on each node")})
     plan(REFUSED, device_memory=device.removesuffix(" of memory on each device"))
+    plan(REFUSED, **{"cluster.nodes.0.local_disk": disk.split(" free")[0], "offload.folder": "/local"})
     extra = int(nodes.split()[0])
     plan(REFUSED, **{"cluster.nodes.0.count": 1 + extra})
     plan(REFUSED, status=3, **{"cluster.nodes.0.count": extra})

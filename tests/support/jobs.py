@@ -49,6 +49,18 @@ def offload(*parts):
 
 
 OFFLOAD_ALL = offload("parameters", "optimizer", "activations")
+# A scratch file has no name, so any folder on a disk will do, and tests can share it.
+SCRATCH = os.environ.get("BALLAST_TEST_SCRATCH", "/var/tmp")
+
+
+def placed(parameters="none", optimizer="none", activations="none", folder=SCRATCH):
+    places = {"parameters": parameters, "optimizer": optimizer, "activations": activations}
+    return {"offload": places | {"folder": str(folder)}}
+
+
+ON_DISK = placed("nvme", "nvme", "nvme")
+# Each kind of state has units in all three places, and a unit's weights are seldom where its optimizer's state is.
+SCATTERED = placed("cpu:1+nvme:3", "cpu:2+nvme:1", "cpu:1+nvme:1")
 
 
 def model_class(config):

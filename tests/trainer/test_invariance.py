@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from jobs import LORA, OFFLOAD_ALL, QLORA, SIMULATED, Job, offload, random_samples, write_model
+from jobs import LORA, OFFLOAD_ALL, ON_DISK, QLORA, SCATTERED, SIMULATED, Job, offload, random_samples, write_model
 from places import ROOT
 
 METHODS = {
@@ -31,6 +31,8 @@ LAYOUTS = {
     "activations-offloaded": (1, SIMULATED | offload("activations") | {"micro_batch_size": 1, "wave_size": 3}),
     "leanest": (3, LEANEST),
     "leanest-alone": (1, LEANEST),
+    "scattered": (2, LEANEST | SCATTERED | {"context_parallel_size": 2, "wave_size": 2}),
+    "on-disk": (2, SMALL_WAVES | ON_DISK),
 }
 
 
@@ -94,6 +96,8 @@ def waits():
 def test_every_wait_is_needed(job, wait):
     """The layouts above pass with all the waits. Without any one, the simulated device finds a race."""
     job.settings |= SIMULATED | SMALL_WAVES | {"max_steps": 3, "sharding": "full"}
-    layouts = ((2, LEANEST), (1, offload("optimizer")), (2, offload("parameters")), (2, offload()))
+    layouts = [(2, LEANEST), (1, offload("optimizer")), (2, offload("parameters")), (2, offload())]
+    far = [(2, LEANEST | SCATTERED | {"context_parallel_size": 2}), (1, LEANEST | ON_DISK)]
+    layouts = far + layouts if re.search("disk_store|shared_rows", wait) else layouts + far
     runs = (job.train(ranks, None, env={"BALLAST_SIMULATED_SKIP_WAIT": wait}, **it) for ranks, it in layouts)
     assert any(run.status == 1 and "A race on the simulated device" in run.log for run in runs)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from families import FAMILIES
-from jobs import LORA, OFFLOAD_ALL, QLORA, SIMULATED, Job, command, offload, random_sample, write_model
+from jobs import LORA, OFFLOAD_ALL, ON_DISK, QLORA, SCATTERED, SIMULATED, Job, command, offload, random_sample, write_model
 
 WIDE = {"hidden_size": 256, "intermediate_size": 700, "num_attention_heads": 8, "head_dim": 32, "vocab_size": 1500}
 SHAPES = {
@@ -27,6 +27,13 @@ METHODS = {
 }
 PRECISIONS = {"fp32": {}, "bf16": {"bf16": True}, "fp16": {"bf16": "auto", "simulated_gpu": "v100-16gb"}}
 OFFLOADS = [parts for size in range(4) for parts in itertools.combinations(OFFLOAD_ALL["offload"], size)]
+LAYOUTS = {
+    "on-disk": (2, ON_DISK),
+    "scattered": (1, SCATTERED),
+    "shared-rows": (2, offload() | {"context_parallel_size": 2}),
+    "two-groups": (4, SCATTERED | {"context_parallel_size": 2, "gradient_checkpointing": True}),
+    "unequal-slices": (3, OFFLOAD_ALL | {"context_parallel_size": 3, "batch_shares": [3, 1, 2]}),
+}
 
 
 def combinations():
@@ -35,7 +42,11 @@ def combinations():
     pairs = 2 * list(itertools.product(METHODS, PRECISIONS))
     for (method, precision), offloaded in zip(pairs, itertools.cycle(OFFLOADS)):
         case = (choose(list(SHAPES)), method, precision, offloaded, choose([1, 2, 3]))
-        yield pytest.param(*case, id="-".join([*case[:3], *offloaded, str(case[4])]))
+        yield pytest.param(*case[:3], offload(*offloaded), case[4], id="-".join([*case[:3], *offloaded, str(case[4])]))
+    for method, precision, (name, (ranks, layout)) in zip(
+        2 * list(METHODS), itertools.cycle([*PRECISIONS, "bf16"]), itertools.cycle(LAYOUTS.items())
+    ):
+        yield pytest.param(choose(list(SHAPES)), method, precision, layout, ranks, id=f"{method}-{precision}-{name}")
 
 
 @pytest.fixture(scope="module")
@@ -47,13 +58,13 @@ def full_rows(count, length):
     return [random_sample(seed, length) for seed in range(count)]
 
 
-@pytest.mark.parametrize(("shape", "method", "precision", "offloaded", "ranks"), list(combinations()))
+@pytest.mark.parametrize(("shape", "method", "precision", "layout", "ranks"), list(combinations()))
 def test_load_train_evaluate_save_and_resume_within_the_plan(
-    tmp_path, models, shape, method, precision, offloaded, ranks
+    tmp_path, models, shape, method, precision, layout, ranks
 ):
     """Also pitfall 23: the device has no byte more for saving or evaluating than the plan of a step gives it."""
     job = Job(tmp_path, models[shape], full_rows(15, 64), sequence_len=64, global_batch_size=2 * ranks, val_set_size=3)
-    job.settings |= SIMULATED | METHODS[method] | PRECISIONS[precision] | offload(*offloaded)
+    job.settings |= SIMULATED | METHODS[method] | PRECISIONS[precision] | layout
     planned = [rank["device_bytes"] for rank in job.plan(ranks)["ranks"]]
     for steps in (1, 2):
         run = job.train(ranks, output="run", device_memory=planned, max_steps=steps)

@@ -112,8 +112,10 @@ class Nccl final : public Collectives {
   }
   void exchange(std::span<const Trade> trades) override {
     for (const auto& [peer, outgoing, incoming] : trades) {
-      if (!outgoing.empty()) check(ncclSend(outgoing.data(), outgoing.size(), ncclUint8, peer, ranks_, stream_), ranks_);
-      if (!incoming.empty()) check(ncclRecv(incoming.data(), incoming.size(), ncclUint8, peer, ranks_, stream_), ranks_);
+      if (!outgoing.empty())
+        check(ncclSend(outgoing.data(), outgoing.size(), ncclUint8, peer, ranks_, stream_), ranks_);
+      if (!incoming.empty())
+        check(ncclRecv(incoming.data(), incoming.size(), ncclUint8, peer, ranks_, stream_), ranks_);
     }
   }
 

@@ -13,8 +13,8 @@
 namespace ballast {
 
 // Work on one stream runs in order, and work on two is ordered only by events. `host` is the CPU's own queue, which
-// runs the offloaded optimizer and starts a disk's work. `updates` carries the host's new weights to the device, so that
-// no other copy waits behind the optimizer.
+// runs the offloaded optimizer and starts a disk's work. `updates` carries the host's new weights to the device, so
+// that no other copy waits behind the optimizer.
 enum class Stream { compute, upload, download, activations, network, host, updates };
 constexpr size_t stream_count = 7;
 

@@ -26,7 +26,9 @@ bool Memory::on_device(ConstBytes bytes) const {
   return lies_within(bytes, arenas_[static_cast<size_t>(Place::device)]);
 }
 
-bool Memory::on_disk(ConstBytes bytes) const { return disk_ && !bytes.empty() && lies_within(bytes, disk_->addresses()); }
+bool Memory::on_disk(ConstBytes bytes) const {
+  return disk_ && !bytes.empty() && lies_within(bytes, disk_->addresses());
+}
 
 void Memory::copy_and_wait(ConstBytes from, Bytes to) {
   device_.copy(Stream::compute, from, to);

@@ -27,12 +27,14 @@ constexpr int most_requests = 32;  // that are with the disk at once
 
 }  // namespace
 
-ScratchFile::ScratchFile(const fs::path& folder, int64_t size) : folder_(folder), descriptor_(open_scratch_file(folder)) {
+ScratchFile::ScratchFile(const fs::path& folder, int64_t size)
+    : folder_(folder), descriptor_(open_scratch_file(folder)) {
   const auto require = [&](int error, std::string_view action, std::string_view remedy) {
     if (error == 0) return;
     release();
-    throw Error(ExitStatus::does_not_fit, fmt::format("Can't {} {} of state in offload.folder, {}, on {}: {}. {}", action,
-                                                      format_bytes(size), text_of(folder), host_name(), std::strerror(error), remedy));
+    throw Error(ExitStatus::does_not_fit,
+                fmt::format("Can't {} {} of state in offload.folder, {}, on {}: {}. {}", action, format_bytes(size),
+                            text_of(folder), host_name(), std::strerror(error), remedy));
   };
   // A file system that can't reserve room, such as ZFS, shows a full disk only at a write.
   int error = fallocate(descriptor_, 0, 0, size) == 0 ? 0 : errno;
@@ -60,7 +62,8 @@ void ScratchFile::require_whole(bool writes, int64_t result, int64_t wanted) con
       "Can't {} the offloaded state in offload.folder, {}, on {}: {}. That state is only scratch, and every checkpoint "
       "is as it was. Mend the disk or choose another folder, and run the same command to resume.",
       writes ? "write" : "read", text_of(folder_), host_name(),
-      result < 0 ? std::strerror(static_cast<int>(-result)) : "the disk took only a part of a request, and may be full");
+      result < 0 ? std::strerror(static_cast<int>(-result))
+                 : "the disk took only a part of a request, and may be full");
 }
 
 void ScratchFile::run(std::span<const Transfer> transfers) const {

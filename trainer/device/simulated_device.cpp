@@ -22,8 +22,8 @@ constexpr std::byte not_a_number{0xFF};  // in every number type
 // The streams, and then the calling thread.
 constexpr size_t caller_timeline = stream_count;
 const std::vector<std::string> timeline_names{"the compute stream",      "the upload stream",  "the download stream",
-                                              "the activations' stream", "the network stream", "the host's stream", "the updates' stream",
-                                              "the main thread"};
+                                              "the activations' stream", "the network stream", "the host's stream",
+                                              "the updates' stream",     "the main thread"};
 
 // The tests show that every wait is needed, by naming each in turn as FILE:LINE.
 bool is_skipped(Device::Caller caller) {

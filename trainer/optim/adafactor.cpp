@@ -46,14 +46,16 @@ class Adafactor final : public UpdateRule {
 
     total(&OptimizerSide::squares, std::span(squares_), [&](const Piece& piece) {
       kernels_of(piece).factored_norm(piece.gradient(), factors_of(piece),
-                                      slice(rank_.span_of<double>(side_of(piece).squares), piece.number, 1), spec_of(piece, update));
+                                      slice(rank_.span_of<double>(side_of(piece).squares), piece.number, 1),
+                                      spec_of(piece, update));
     });
   }
 
   void apply(const Piece& piece, const Update& update, float decay, Matrix copy) override {
     const double size = std::sqrt(squares_[piece.number] / static_cast<double>(piece.tensor.elements()));
-    kernels_of(piece).factored_update(piece.gradient(), factors_of(piece), piece.masters(), copy, spec_of(piece, update),
-                             decay, static_cast<float>(update.learning_rate / std::max(1.0, size)));
+    kernels_of(piece).factored_update(piece.gradient(), factors_of(piece), piece.masters(), copy,
+                                      spec_of(piece, update), decay,
+                                      static_cast<float>(update.learning_rate / std::max(1.0, size)));
   }
 
   std::vector<HeldArray> state(const Piece& piece) const override {
@@ -67,7 +69,9 @@ class Adafactor final : public UpdateRule {
  private:
   static constexpr std::array streams{Stream::compute, Stream::host};
 
-  const OptimizerSide& side_of(const Piece& piece) const { return rank_.optimizer_side(piece.shard.optimizer_stream()); }
+  const OptimizerSide& side_of(const Piece& piece) const {
+    return rank_.optimizer_side(piece.shard.optimizer_stream());
+  }
   Kernels& kernels_of(const Piece& piece) const { return rank_.device.kernels(piece.shard.optimizer_stream()); }
   std::span<float> factors_of(const Piece& piece) const { return part(piece, side_of(piece).factors); }
 

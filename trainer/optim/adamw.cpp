@@ -16,7 +16,8 @@ class AdamW final : public UpdateRule {
     for (const Shard& shard : rank.shards) {
       const SegmentBuffers& it = shard.buffers;
       for (const Buffer& buffer : {it.first_moment, it.second_moment, it.first_scales, it.second_scales})
-        if (buffer.place != Place::disk) rank.device.zero(shard.optimizer_stream(), rank.memory[buffer]);  // a disk starts as zeros
+        if (buffer.place != Place::disk)
+          rank.device.zero(shard.optimizer_stream(), rank.memory[buffer]);  // a disk starts as zeros
     }
   }
 
@@ -36,10 +37,12 @@ class AdamW final : public UpdateRule {
                          .one_minus_beta2 = static_cast<float>(1 - config.beta2)};
     Kernels& kernels = rank_.device.kernels(piece.shard.optimizer_stream());
     if (eight_bit_) {
-      kernels.adamw_8bit(piece.gradient(), piece.masters(), piece.of<uint8_t>(first_moment), scales(piece, first_scales),
-                         piece.of<uint8_t>(second_moment), scales(piece, second_scales), copy, spec);
+      kernels.adamw_8bit(piece.gradient(), piece.masters(), piece.of<uint8_t>(first_moment),
+                         scales(piece, first_scales), piece.of<uint8_t>(second_moment), scales(piece, second_scales),
+                         copy, spec);
     } else {
-      kernels.adamw(piece.gradient(), piece.masters(), piece.of<float>(first_moment), piece.of<float>(second_moment), copy, spec);
+      kernels.adamw(piece.gradient(), piece.masters(), piece.of<float>(first_moment), piece.of<float>(second_moment),
+                    copy, spec);
     }
   }
 
@@ -54,8 +57,7 @@ class AdamW final : public UpdateRule {
                           std::as_writable_bytes(piece.of<float>(values))});
         return;
       }
-      arrays.push_back(
-          {{name, field, ElementType::u8, elements}, piece.own.in_tensor, piece.of<std::byte>(values)});
+      arrays.push_back({{name, field, ElementType::u8, elements}, piece.own.in_tensor, piece.of<std::byte>(values)});
       arrays.push_back({{name, field + "_scale", ElementType::f32, divide_up(elements, moment_block_elements)},
                         piece.own.in_tensor / moment_block_elements,
                         std::as_writable_bytes(scales(piece, block_scales))});
@@ -66,7 +68,9 @@ class AdamW final : public UpdateRule {
   }
 
  private:
-  static std::span<float> scales(const Piece& piece, OptimizerArray array) { return piece.of<float>(array, moment_block_elements); }
+  static std::span<float> scales(const Piece& piece, OptimizerArray array) {
+    return piece.of<float>(array, moment_block_elements);
+  }
 
   RankState& rank_;
   bool eight_bit_;

@@ -54,7 +54,8 @@ void Optimizer::for_runs(const Shard& shard, bool updates, const PieceWork& work
   const auto start = [&](int64_t chunk, bool writes) {
     DiskQueue::Transfers transfers;
     const OptimizerArrays window = window_of(chunk);
-    for (size_t array = writes ? master_array : gradient_array; array < (updates ? window.bytes.size() : master_array); ++array) {
+    for (size_t array = writes ? master_array : gradient_array; array < (updates ? window.bytes.size() : master_array);
+         ++array) {
       const Bytes rest = runs.front().arrays.bytes[array].subspan(chunk * window.bytes[array].size());
       const size_t size = std::min(rest.size(), window.bytes[array].size());
       const Bytes memory = window.bytes[array].first(size);
@@ -86,9 +87,11 @@ void Optimizer::update_early(int unit, const Update& update) {
 }
 
 void Optimizer::update(const Update& update) {
-  rule_->prepare([&](const PieceWork& work) {
-    for (const Shard& shard : rank_.shards) for_runs(shard, false, work);
-  }, update);
+  rule_->prepare(
+      [&](const PieceWork& work) {
+        for (const Shard& shard : rank_.shards) for_runs(shard, false, work);
+      },
+      update);
   for (size_t segment = 0; segment < is_updated_.size(); ++segment)
     if (rank_.shards[segment].segment.trainable && !is_updated_[segment]) update_shard(rank_.shards[segment], update);
   is_updated_.assign(is_updated_.size(), false);
@@ -99,7 +102,8 @@ void Optimizer::apply(const Shard& shard, const Update& update, Bytes copy) {
   const Matrix copies(copy, shard.segment.format.type);
   for_runs(shard, true, [&](const Piece& piece) {
     const double decay = piece.tensor.decays ? update.learning_rate * rank_.job.config.optimizer.weight_decay : 0;
-    rule_->apply(piece, update, static_cast<float>(1 - decay), copies.column_range(piece.own.in_range, piece.own.count));
+    rule_->apply(piece, update, static_cast<float>(1 - decay),
+                 copies.column_range(piece.own.in_range, piece.own.count));
   });
 }
 

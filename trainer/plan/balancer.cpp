@@ -47,7 +47,8 @@ Balancer Balancer::of(const Job& job, const Plan& plan) {
     const Workload workload = plan.division->workload(plan.settings, rank);
     capacities.push_back(workload.wave_size * workload.micro_batch_rows);
   }
-  return {{shares_of_groups(plan.division->batch_shares, plan.settings.row_ranks), plan.division->workload(plan.settings, 0).waves},
+  return {{shares_of_groups(plan.division->batch_shares, plan.settings.row_ranks),
+           plan.division->workload(plan.settings, 0).waves},
           std::move(capacities),
           job.global_batch_size()};
 }

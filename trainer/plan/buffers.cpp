@@ -148,7 +148,8 @@ Buffer add_staging(BufferList& list) {
   return list.add_pages("loading and saving", staging_bytes + page_bytes);
 }
 
-void add_allowances(BufferList& list, const Job& job, const Settings& settings, int rank, const ShardGroups& groups, const RowShare& share) {
+void add_allowances(BufferList& list, const Job& job, const Settings& settings, int rank, const ShardGroups& groups,
+                    const RowShare& share) {
   list.allow("loading and saving", Place::host, checkpoint::shard_writer_bytes(saved_arrays(job)));
   if (job.hardware.kind == DeviceKind::cuda) {
     list.allow("CUDA context", Place::device, cuda_context_bytes);

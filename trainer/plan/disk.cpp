@@ -31,7 +31,8 @@ int64_t scratch_beside_run(const Job& job, const Plan& plan) {
   struct stat scratch{};
   struct stat run{};
   const bool is_shared = plan.disk_bytes(0) > 0 && stat(offload_folder(job.config).c_str(), &scratch) == 0 &&
-                         stat(nearest_existing(job.config.output_dir).c_str(), &run) == 0 && scratch.st_dev == run.st_dev;
+                         stat(nearest_existing(job.config.output_dir).c_str(), &run) == 0 &&
+                         scratch.st_dev == run.st_dev;
   return is_shared ? plan.disk_bytes(0) : 0;
 }
 
@@ -83,8 +84,9 @@ int64_t check_disk_space(const Job& job, const Plan& plan, SaveCounts saves) {
         fmt::format(
             "{} has {} free{}, and this run needs {}: a checkpoint takes {}, the result {}, and the logs {}. Free some "
             "space, keep fewer saves with save_total_limit, or choose another output_dir.",
-            text_of(folder), format_bytes(*free), scratch > 0 ? " beside the state in offload.folder" : "", format_bytes(certain), format_bytes(needs.each_bytes),
-            format_bytes(needs.final_bytes), format_bytes(logs)));
+            text_of(folder), format_bytes(*free), scratch > 0 ? " beside the state in offload.folder" : "",
+            format_bytes(certain), format_bytes(needs.each_bytes), format_bytes(needs.final_bytes),
+            format_bytes(logs)));
   // Saves by time, and the best, may come on top of those that are certain.
   const LoopConfig& loop = job.config.loop;
   const bool may_reach_limit = loop.save_seconds || (loop.early_stopping_patience && !loop.saving.never);
@@ -106,7 +108,8 @@ void check_file_size_limit(const Job& job, const Plan& plan, int rank) {
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && static_cast<rlim_t>(std::max(own, scratch)) > limit.rlim_cur)
     throw Error(ExitStatus::does_not_fit,
                 fmt::format("{} takes {}, and files are limited to {}. Raise `ulimit -f`.",
-                            scratch > own ? "The file in offload.folder" : "A checkpoint's shard", format_bytes(std::max(own, scratch)), format_bytes(static_cast<int64_t>(limit.rlim_cur))));
+                            scratch > own ? "The file in offload.folder" : "A checkpoint's shard",
+                            format_bytes(std::max(own, scratch)), format_bytes(static_cast<int64_t>(limit.rlim_cur))));
 }
 
 }  // namespace ballast

@@ -9,7 +9,8 @@ namespace ballast {
 namespace {
 
 std::vector<int64_t> rows_of_ranks(const Job& job, std::span<const double> batch_shares, int64_t row_ranks) {
-  const std::vector<int64_t> of_groups = divide_rows(job.global_batch_size(), shares_of_groups(batch_shares, row_ranks));
+  const std::vector<int64_t> of_groups =
+      divide_rows(job.global_batch_size(), shares_of_groups(batch_shares, row_ranks));
   std::vector<int64_t> rows(batch_shares.size());
   for (int64_t rank = 0; rank < std::ssize(rows); ++rank) rows[rank] = of_groups[rank / row_ranks];
   return rows;
@@ -52,8 +53,8 @@ Division::Division(const Job& job, const Settings& settings, std::vector<double>
     for (const int rank : ranks_of_node[node]) {
       RankHardware anywhere = hardware.ranks[rank];
       anywhere.node = 0;
-      const auto [found, is_new] = known_ranks.try_emplace({anywhere, state_shares[rank], rows[rank], node_shares, row_shares[rank]},
-                                                           static_cast<int>(kinds.size()));
+      const auto [found, is_new] = known_ranks.try_emplace(
+          {anywhere, state_shares[rank], rows[rank], node_shares, row_shares[rank]}, static_cast<int>(kinds.size()));
       if (is_new) kinds.push_back({rank, 0, ShardGroups(job, sharding, state_shares, rank), row_shares[rank]});
       ++kinds[found->second].count;
       rank_kinds.push_back(kind_of_rank[rank] = found->second);

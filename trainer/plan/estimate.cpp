@@ -34,11 +34,13 @@ StepModel::StepModel(const Job& job)
     }
   }
   for (const Declared& part : job.model.parts())
-    for (const DeclaredAttention& it : part.attentions) head_columns_ += real(2 * (it.heads + it.key_heads) * it.head_size);
+    for (const DeclaredAttention& it : part.attentions)
+      head_columns_ += real(2 * (it.heads + it.key_heads) * it.head_size);
   for (const RankHardware& rank : job.hardware.ranks) ++ranks_on_node_[rank.node];
 }
 
-double StepModel::compute_seconds(const Settings& settings, const Division::Kind& kind, const Workload& workload) const {
+double StepModel::compute_seconds(const Settings& settings, const Division::Kind& kind,
+                                  const Workload& workload) const {
   if (workload.rows == 0) return 0;
 
   const int rank = kind.first_rank;
@@ -65,21 +67,25 @@ double StepModel::compute_seconds(const Settings& settings, const Division::Kind
   // Attention's backward pass finds the scores again.
   const double each_token =
       own * sparseness +
-      product_seconds(own * (flops_.whole.training + repeated * flops_.whole.forward) + (3.5 + repeated) * attention, tokens) +
+      product_seconds(own * (flops_.whole.training + repeated * flops_.whole.forward) + (3.5 + repeated) * attention,
+                      tokens) +
       own * product_seconds(
-          flops_.tiled.training + flops_.head.training + repeated * (flops_.tiled.forward - flops_.unrepeated), tile);
+                flops_.tiled.training + flops_.head.training + repeated * (flops_.tiled.forward - flops_.unrepeated),
+                tile);
   return each_token * real(workload.paced_rows * length);
 }
 
 // Nothing overlaps the trade of tokens for heads. The heads cross once going forward, and twice going back.
-double StepModel::sharing_seconds(const Settings& settings, const Division::Kind& kind, const Workload& workload) const {
+double StepModel::sharing_seconds(const Settings& settings, const Division::Kind& kind,
+                                  const Workload& workload) const {
   const RowShare& share = kind.row_share;
   if (share.ranks == 1) return 0;
   const RankHardware& hardware = job_.hardware.ranks[kind.first_rank];
   const bool spans_nodes = ranks_on_node_[hardware.node] % share.ranks != 0;
   const double crossings = 3 + real(settings.recomputed_blocks) / real(job_.model.layers());
-  const double bytes = real(workload.rows * job_.config.data.sequence_len * size_of(job_.compute_type(kind.first_rank))) *
-                       head_columns_ * crossings * share.heads_fraction;
+  const double bytes =
+      real(workload.rows * job_.config.data.sequence_len * size_of(job_.compute_type(kind.first_rank))) *
+      head_columns_ * crossings * share.heads_fraction;
   return bytes / (spans_nodes ? hardware.processor->network_rate : hardware.processor->peer_link_rate);
 }
 
@@ -95,7 +101,8 @@ double StepModel::input_bytes(const Division::Kind& kind, const Workload& worklo
               size_of(job_.compute_type(kind.first_rank)));
 }
 
-DiskTraffic StepModel::disk_traffic(const Settings& settings, const Division::Kind& kind, const Workload& workload) const {
+DiskTraffic StepModel::disk_traffic(const Settings& settings, const Division::Kind& kind,
+                                    const Workload& workload) const {
   using enum OptimizerConfig::Kind;
   const OptimizerConfig::Kind rule = job_.config.optimizer.kind;
   const double own = kind.groups.trainable.fraction();
@@ -107,7 +114,8 @@ DiskTraffic StepModel::disk_traffic(const Settings& settings, const Division::Ki
   const double state = gradients * (rule == adamw ? 3 : rule == adamw_8bit ? 1.5 : 1);
   const double gradient_reads = rule == adafactor ? 3 : 1;
   // Weights in fp32 are their own masters.
-  const double own_masters = job_.storage_type == NumberType::fp32 ? trainable_elements_[std::min(with_weights, with_state)] : 0;
+  const double own_masters =
+      job_.storage_type == NumberType::fp32 ? trainable_elements_[std::min(with_weights, with_state)] : 0;
   const double weights = own * (trainable_elements_[with_weights] - own_masters) * real(size_of(job_.storage_type));
   const double inputs = real(settings.offload_activations.disk) * input_bytes(kind, workload);
   return {gathered_bytes(settings, kind.groups, workload, with_weights) + (2 * waves - 1) * gradients + 2 * inputs,
@@ -128,7 +136,8 @@ double StepModel::rank_seconds(const Settings& settings, const Division::Kind& k
 
   double network = exchange(groups.frozen, settings.keep_gathered ? 0 : gathers * frozen_bytes_.back()) +
                    exchange(groups.trainable, trainable * (gathers * weight_size + waves * sizeof(float)));
-  if (groups.trainable.size() < job_.hardware.rank_count()) network += 2 * trainable * sizeof(float) / processor.network_rate;
+  if (groups.trainable.size() < job_.hardware.rank_count())
+    network += 2 * trainable * sizeof(float) / processor.network_rate;
 
   const double own = groups.trainable.fraction();
   const double on_host = own * trainable_elements_[settings.offload_optimizer.units()];
@@ -139,17 +148,19 @@ double StepModel::rank_seconds(const Settings& settings, const Division::Kind& k
                      processor.host_link_rate;
 
   const DiskTraffic traffic = disk_traffic(settings, kind, workload);
-  const double disk_rate = real(job_.config.hardware.disk_rate.value_or(usual_disk_rate)) / ranks_on_node_[hardware.node];
+  const double disk_rate =
+      real(job_.config.hardware.disk_rate.value_or(usual_disk_rate)) / ranks_on_node_[hardware.node];
   const double disk = traffic.in_passes / disk_rate;
 
   const double compute = compute_seconds(settings, kind, workload);
   const double longest = std::max({compute, network, bus, disk});
-  const double host_update = std::max(on_host * optimizer_bytes_per_weight / host_optimizer_rate, traffic.in_update / disk_rate);
+  const double host_update =
+      std::max(on_host * optimizer_bytes_per_weight / host_optimizer_rate, traffic.in_update / disk_rate);
   const double device_update = (own * trainable - on_host) * optimizer_bytes_per_weight / processor.memory_rate;
   const bool overlaps = updates_early_ && job_.hardware.kind != DeviceKind::cpu && traffic.in_update == 0;
   const double hidden = overlaps ? (1 - exposed_share) * std::min(host_update, backward_share * compute / waves) : 0;
-  return longest + exposed_share * (compute + network + bus + disk - longest) + sharing_seconds(settings, kind, workload) +
-         host_update - hidden + device_update;
+  return longest + exposed_share * (compute + network + bus + disk - longest) +
+         sharing_seconds(settings, kind, workload) + host_update - hidden + device_update;
 }
 
 double StepModel::seconds(const Settings& settings, const Division& division) const {

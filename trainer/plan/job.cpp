@@ -22,7 +22,8 @@ NumberType choose_storage(const Config& config, const Hardware& hardware) {
 }  // namespace
 
 int64_t global_batch_of(const Config& config, int ranks) {
-  const int64_t groups = ranks / config.tuning.context_parallel_size.value_or(1) / config.loop.tensor_parallel_size.value_or(1);
+  const int64_t groups =
+      ranks / config.tuning.context_parallel_size.value_or(1) / config.loop.tensor_parallel_size.value_or(1);
   return config.loop.global_batch_size.value_or(config.tuning.micro_batch_size.value_or(1) *
                                                 config.loop.gradient_accumulation_steps * std::max<int64_t>(1, groups));
 }
@@ -83,8 +84,9 @@ std::vector<std::string> Job::notices() const {
         "its first step. Set `bf16: false` and `fp16: false` to compute in fp32, which a V100 can do; or use `bf16: "
         "true` on GPUs that all have it.");
   if (const int64_t asked = config.tuning.context_parallel_size.value_or(1); hardware.rank_count() % asked != 0)
-    lines.push_back(fmt::format("context_parallel_size is {}, which doesn't divide the {} ranks, so the last group has {}.",
-                                asked, hardware.rank_count(), hardware.rank_count() % asked));
+    lines.push_back(
+        fmt::format("context_parallel_size is {}, which doesn't divide the {} ranks, so the last group has {}.", asked,
+                    hardware.rank_count(), hardware.rank_count() % asked));
   const auto is_on_experts = [](const Segment& segment) {
     return std::ranges::any_of(segment.tensors,
                                [](const Tensor& it) { return it.is_adapter() && it.shape.size() == 3; });

@@ -23,7 +23,8 @@ class Ladder {
       : start_(start), order_(order), to_disk_(to_disk) {
     // Only where the device's memory is the host's does a unit go straight from the device to the disk.
     const bool from_host = to_disk && job.hardware.kind == DeviceKind::cuda;
-    for (const StateKind* kind : order) top_ += lengths_.emplace_back(from_host ? (start.*kind->chosen).host : kind->units(job));
+    for (const StateKind* kind : order)
+      top_ += lengths_.emplace_back(from_host ? (start.*kind->chosen).host : kind->units(job));
   }
 
   int64_t top() const { return top_; }
@@ -98,8 +99,9 @@ Plan Placer::offload_until_fits(const Settings& settings, const std::shared_ptr<
     return found;
   };
   const bool on_cpu = job_.hardware.kind == DeviceKind::cpu;
-  Plan plan = on_cpu ? plan_of(settings, division)
-                     : climb(Ladder(job_, settings, order, false), [](const Plan& it) { return it.device_shortfall == 0; });
+  Plan plan =
+      on_cpu ? plan_of(settings, division)
+             : climb(Ladder(job_, settings, order, false), [](const Plan& it) { return it.device_shortfall == 0; });
   if (plan.fits() || !has_disk_ || (!on_cpu && plan.device_shortfall > 0)) return plan;
 
   // A job that has a disk to spare needn't take the host's last byte, which the system and a save's files also want.

@@ -19,7 +19,8 @@ Plan::Plan(const Job& job, const Settings& chosen, std::shared_ptr<const Divisio
     const int64_t memory = job.hardware.node_memory[kind.first_node];
     host_shortfall = std::max(host_shortfall, node_bytes(kind.first_node) - memory);
     crowds_host = crowds_host || node_bytes(kind.first_node) > memory - memory / 16;
-    disk_shortfall = std::max(disk_shortfall, disk_bytes(kind.first_node) - job.hardware.ranks[kind.first_rank].disk_capacity);
+    disk_shortfall =
+        std::max(disk_shortfall, disk_bytes(kind.first_node) - job.hardware.ranks[kind.first_rank].disk_capacity);
   }
 }
 
@@ -56,7 +57,8 @@ Config resolved_config(const Job& job, const Plan& plan) {
                    .batch_shares = plan.division->batch_shares,
                    .state_shares = plan.division->state_shares};
   for (const StateKind& kind : state_kinds) config.tuning.*kind.asked = kind.spelt(job, settings.*kind.chosen);
-  config.loop.tensor_parallel_size.reset();  // the global batch is fixed by now, and this would multiply the group again
+  config.loop.tensor_parallel_size
+      .reset();  // the global batch is fixed by now, and this would multiply the group again
   return config;
 }
 

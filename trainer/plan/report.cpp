@@ -74,9 +74,10 @@ std::string rank_table(const Job& job, const Plan& plan, const Division::Kind& k
                                  hardware.processor->name, name_of(job.compute_type(rank)), rank,
                                  100 * kind.groups.trainable.fraction(), plan.division->rows[rank]);
   if (const RowShare& share = kind.row_share; share.ranks > 1)
-    text += fmt::format("  It shares those rows with {} more, and takes {:.1f}% of their tokens and {:.1f}% of the heads.\n",
-                        share.ranks - 1, 100 * static_cast<double>(share.weight) / static_cast<double>(share.total_weight),
-                        100 * share.heads_fraction);
+    text += fmt::format(
+        "  It shares those rows with {} more, and takes {:.1f}% of their tokens and {:.1f}% of the heads.\n",
+        share.ranks - 1, 100 * static_cast<double>(share.weight) / static_cast<double>(share.total_weight),
+        100 * share.heads_fraction);
   std::vector<BufferList::Line> lines = buffers.list.lines();
   std::ranges::stable_sort(lines, {}, [](const auto& line) { return std::pair(line.place, -line.bytes); });
   for (const BufferList::Line& line : lines)
@@ -143,7 +144,8 @@ std::string describe_settings(const Job& job, const Plan& plan) {
   for (const StateKind& kind : state_kinds) {
     const std::string places = text_of(kind.spelt(job, it.*kind.chosen));
     if (places != "none")
-      offloaded += fmt::format("{}{}{}", offloaded.empty() ? "" : " + ", kind.name, places == "cpu" ? "" : " (" + places + ")");
+      offloaded +=
+          fmt::format("{}{}{}", offloaded.empty() ? "" : " + ", kind.name, places == "cpu" ? "" : " (" + places + ")");
   }
   std::string text = fmt::format("sharding {}, offload {}, {} of {} blocks recomputed, micro-batch {}, wave {}",
                                  name_of(it.sharding), offloaded.empty() ? "none" : offloaded, it.recomputed_blocks,
@@ -164,9 +166,10 @@ std::string plan_table(const Job& job, const Plan& plan, std::optional<int64_t> 
     text += fmt::format("{} x node, from node {}: host memory {}\n", std::ranges::count(division.kind_of_node, kind),
                         node, usage(plan.node_bytes(node), job.hardware.node_memory[node]));
     if (plan.disk_bytes(node) > 0)
-      text += fmt::format("  offload.folder: {}; about {:.3g} TB is written to it each day\n",
-                          usage(plan.disk_bytes(node), job.hardware.ranks[division.node_kinds[kind].first_rank].disk_capacity),
-                          written_each_day(job, plan, node) / 1e12);
+      text += fmt::format(
+          "  offload.folder: {}; about {:.3g} TB is written to it each day\n",
+          usage(plan.disk_bytes(node), job.hardware.ranks[division.node_kinds[kind].first_rank].disk_capacity),
+          written_each_day(job, plan, node) / 1e12);
   }
   if (const std::vector<int64_t> mirror = mirror_bytes(job, plan); !mirror.empty()) {
     text += fmt::format("Mirror: up to {} more on a node, in /dev/shm\n", format_bytes(std::ranges::max(mirror)));
@@ -194,13 +197,15 @@ std::string plan_json(const Job& job, const Plan& plan, std::optional<int64_t> s
   const std::vector<int64_t> mirror = mirror_bytes(job, plan);
   Json nodes = Json::array();
   for (int node = 0; node < std::ssize(job.hardware.node_memory); ++node)
-    nodes.push_back({{"node", node},
-                     {"host_bytes", plan.node_bytes(node)},
-                     {"mirror_bytes", mirror.empty() ? 0 : mirror[node]},
-                     {"host_capacity_bytes", job.hardware.node_memory[node]},
-                     {"disk_bytes", plan.disk_bytes(node)},
-                     {"disk_capacity_bytes", job.hardware.ranks[plan.division->node_kinds[plan.division->kind_of_node[node]].first_rank].disk_capacity},
-                     {"disk_bytes_written_each_day", plan.disk_bytes(node) > 0 ? written_each_day(job, plan, node) : 0}});
+    nodes.push_back(
+        {{"node", node},
+         {"host_bytes", plan.node_bytes(node)},
+         {"mirror_bytes", mirror.empty() ? 0 : mirror[node]},
+         {"host_capacity_bytes", job.hardware.node_memory[node]},
+         {"disk_bytes", plan.disk_bytes(node)},
+         {"disk_capacity_bytes",
+          job.hardware.ranks[plan.division->node_kinds[plan.division->kind_of_node[node]].first_rank].disk_capacity},
+         {"disk_bytes_written_each_day", plan.disk_bytes(node) > 0 ? written_each_day(job, plan, node) : 0}});
   const DiskNeeds disk = disk_needs(job, plan);
   const std::optional<double> gain = gain_over_even_split(job, plan);
   const Json hours = steps ? Json(plan.step_seconds * static_cast<double>(*steps) / 3600) : Json();

@@ -16,7 +16,8 @@ RowGroup::RowGroup(const Job& job, std::span<const double> batch_shares, int64_t
     : job_(&job), first_rank_(rank - rank % static_cast<int>(group_size)), index_(rank - first_rank_) {
   const auto own = batch_shares.subspan(first_rank_, std::min(group_size, std::ssize(batch_shares) - first_rank_));
   const double largest = std::ranges::max(own);
-  for (const double share : own) total_weight_ += weights_.emplace_back(largest > 0 ? std::lround(1024 * share / largest) : 1);
+  for (const double share : own)
+    total_weight_ += weights_.emplace_back(largest > 0 ? std::lround(1024 * share / largest) : 1);
 }
 
 std::vector<int64_t> RowGroup::token_edges(int64_t tokens) const {

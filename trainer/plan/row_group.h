@@ -24,10 +24,10 @@ struct RowShare {
   struct Heads {
     auto operator<=>(const Heads&) const = default;
 
-    int64_t size = 0;          // of a head
-    int64_t queries = 0;       // that the rank attends with at once, at most
-    int64_t keys = 0;          // likewise
-    int64_t widest_turn = 0;   // the query heads of all the group's ranks in one turn, at most
+    int64_t size = 0;         // of a head
+    int64_t queries = 0;      // that the rank attends with at once, at most
+    int64_t keys = 0;         // likewise
+    int64_t widest_turn = 0;  // the query heads of all the group's ranks in one turn, at most
   };
 
   int64_t most_tokens(int64_t whole) const;  // in its slice of a micro-batch of up to this many

@@ -46,7 +46,8 @@ double memory_weight(const Plan& plan) {
 
 class Search {
  public:
-  explicit Search(const Job& job) : job_(job), tuning_(job.config.tuning), step_model_(job), placer_(job, step_model_) {}
+  explicit Search(const Job& job)
+      : job_(job), tuning_(job.config.tuning), step_model_(job), placer_(job, step_model_) {}
 
   // Plans that keep each kind of state in one place come first. They are quickly found, and the best of them rules out
   // most of those that mix places.
@@ -86,7 +87,8 @@ class Search {
     if (tuning_.context_parallel_size) return {std::min(*tuning_.context_parallel_size, ranks)};
     const bool may_share = job_.model.needs_whole_rows().empty();
     std::vector<int64_t> sizes{1};
-    for (int64_t size = 2; may_share && size <= std::min({ranks, job_.config.data.sequence_len / 1024, int64_t{64}}); ++size)
+    for (int64_t size = 2; may_share && size <= std::min({ranks, job_.config.data.sequence_len / 1024, int64_t{64}});
+         ++size)
       if (ranks % size == 0) sizes.push_back(size);
     return sizes;
   }
@@ -103,7 +105,8 @@ class Search {
                   .wave_size = tuning_.wave_size.value_or(1),
                   .snapshot_to_host = tuning_.snapshot_to_host.value_or(false)};
     lean.mlp_tile_tokens = tiles(lean.micro_batch_size).back();
-    for (const StateKind& kind : state_kinds) lean.*kind.chosen = kind.counted(job_, (tuning_.*kind.asked).value_or(Offload()));
+    for (const StateKind& kind : state_kinds)
+      lean.*kind.chosen = kind.counted(job_, (tuning_.*kind.asked).value_or(Offload()));
     std::vector<Settings> all;
     for (const int64_t size : row_group_sizes()) {
       lean.row_ranks = size;
@@ -197,8 +200,7 @@ class Search {
     const bool has_all_offloaded = lean.offload_parameters.units() == units && lean.offload_optimizer.units() == units;
     const auto [least, most] = std::ranges::minmax(ranks, {}, &RankHardware::device_capacity);
     const bool alike = most.device_capacity - least.device_capacity <= most.device_capacity / 50;
-    if (is_fixed || alike || job_.hardware.kind == DeviceKind::cpu || has_all_offloaded)
-      return even;
+    if (is_fixed || alike || job_.hardware.kind == DeviceKind::cpu || has_all_offloaded) return even;
     const Plan plan(job_, lean, even);
     std::vector<double> shares;
     for (int rank = 0; rank < job_.hardware.rank_count(); ++rank) {
@@ -281,7 +283,8 @@ class Search {
       const int node = kind.first_node;
       return copying.node_bytes(node) <= std::midpoint(plan.node_bytes(node), job_.hardware.node_memory[node]);
     };
-    const bool is_needed = std::ranges::any_of(copying.buffers, [](const RankBuffers& it) { return it.snapshot.bytes > 0; });
+    const bool is_needed =
+        std::ranges::any_of(copying.buffers, [](const RankBuffers& it) { return it.snapshot.bytes > 0; });
     return is_needed && std::ranges::all_of(plan.division->node_kinds, is_roomy) ? copying : plan;
   }
 

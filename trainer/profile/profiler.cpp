@@ -13,8 +13,8 @@ constexpr size_t most_steps = 6;  // the first warms the caches, and counts only
 constexpr int traced_ranks = 8;
 constexpr size_t traced_spans = 50'000;
 
-constexpr std::array<std::string_view, stream_count> stream_names{"compute",     "upload",  "download",
-                                                                  "activations", "network", "host", "updates"};
+constexpr std::array<std::string_view, stream_count> stream_names{"compute", "upload", "download", "activations",
+                                                                  "network", "host",   "updates"};
 
 const char* phase_of(const Operation& operation) {
   switch (operation.work) {

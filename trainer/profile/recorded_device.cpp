@@ -31,7 +31,8 @@ struct Tap {
   }
 
   Recorder recorder;
-  std::array<Work, stream_count> latest{Work::copy, Work::copy, Work::copy, Work::copy, Work::gather, Work::optimizer, Work::copy};
+  std::array<Work, stream_count> latest{Work::copy,   Work::copy,      Work::copy, Work::copy,
+                                        Work::gather, Work::optimizer, Work::copy};
 };
 
 class TappedKernels final : public Forwarding<TappedKernels> {

@@ -3,8 +3,7 @@
 namespace ballast::profile {
 
 void Recorder::drain() {
-  for (size_t stream = 0; stream < stream_count; ++stream)
-    device_.drain(static_cast<Stream>(stream));
+  for (size_t stream = 0; stream < stream_count; ++stream) device_.drain(static_cast<Stream>(stream));
 }
 
 void Recorder::start() {

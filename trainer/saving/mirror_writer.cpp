@@ -199,7 +199,8 @@ void MirrorWriter::pass_on(const fs::path& folder, const std::vector<int64_t>& s
   std::exception_ptr error;
   for (size_t turn = 0, sender = place; turn <= own_turn || sender < previous.size(); ++turn, sender += here.size()) {
     const Shipment out{world_.rank(), turn == own_turn ? shard_bytes[world_.rank()] : 0};
-    const Shipment in = sender < previous.size() ? Shipment{previous[sender], shard_bytes[previous[sender]]} : Shipment{};
+    const Shipment in =
+        sender < previous.size() ? Shipment{previous[sender], shard_bytes[previous[sender]]} : Shipment{};
     exchange_shards(world_, folder, out, next[place % next.size()], in, error);
   }
   if (error) std::rethrow_exception(error);

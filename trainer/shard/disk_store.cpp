@@ -36,7 +36,8 @@ Passage::Passage(Device& device, const Memory& memory, DiskQueue& queue, const B
 
 Passage::Window* Passage::holder_of(ConstBytes kept) {
   for (Window& it : windows_)
-    if (it.holds.data() == kept.data() && it.holds.size() == kept.size() && !queue_.is_outdated(it.ticket, kept)) return &it;
+    if (it.holds.data() == kept.data() && it.holds.size() == kept.size() && !queue_.is_outdated(it.ticket, kept))
+      return &it;
   return nullptr;
 }
 

@@ -12,7 +12,9 @@ bool sums_in_place(const Shard& shard) { return shard.buffers.whole_gradient.byt
 }  // namespace
 
 Gradients::Gradients(RankState& rank)
-    : rank_(rank), passage_(rank.passage_through(rank.buffers.state.gradient_windows)), released_(rank.job.parameters.units.size()) {
+    : rank_(rank),
+      passage_(rank.passage_through(rank.buffers.state.gradient_windows)),
+      released_(rank.job.parameters.units.size()) {
   for (int unit = 0, trained = 0; unit < std::ssize(released_); ++unit)
     square_places_.push_back(trainable_shard(unit) != nullptr ? trained++ : -1);
 }
@@ -86,14 +88,16 @@ void Gradients::reduce(int unit, WavePosition wave) {
   // The host takes a gradient's norm as it arrives, so that one on its way to a disk needn't be read again for that.
   const Passage::HostWork measure = [&](Bytes arrived) { sum_squares(*shard, arrived); };
   if (!sums_in_place(*shard))
-    passage_.store(departure, own_part_of(*shard), rank_.memory[shard->buffers.gradient], to_host && wave.last ? measure : nullptr);
+    passage_.store(departure, own_part_of(*shard), rank_.memory[shard->buffers.gradient],
+                   to_host && wave.last ? measure : nullptr);
   shard->reduced = slot_released(unit) = device.record(departure);
 }
 
 // The padding between tensors has a gradient of 0, so one call covers them all. Only one of several replicas counts.
 void Gradients::sum_squares(const Shard& shard, ConstBytes gradient) {
   const Stream stream = shard.optimizer_stream();
-  const auto total = slice(rank_.span_of<double>(rank_.optimizer_side(stream).squares), square_places_[shard.segment.unit], 1);
+  const auto total =
+      slice(rank_.span_of<double>(rank_.optimizer_side(stream).squares), square_places_[shard.segment.unit], 1);
   rank_.device.zero(stream, std::as_writable_bytes(total));
   if (rank_.is_primary()) rank_.device.kernels(stream).sum_squares({gradient, NumberType::fp32}, total);
 }

@@ -38,7 +38,7 @@ class Gradients {
   RankState& rank_;
   Passage passage_;
   std::vector<int64_t> square_places_;  // for each unit that is trained, its place in the buffers of squares
-  std::vector<Event> released_;  // for each slot
+  std::vector<Event> released_;         // for each slot
   std::vector<const Tensor*> unwritten_;
 };
 

@@ -71,7 +71,7 @@ struct RankState {
   Memory memory;
   DiskQueue disk{device, memory};
   std::vector<Passage> weight_passages;  // for each place in a unit's list of segments
-  std::vector<Shard> shards;  // one for each segment
+  std::vector<Shard> shards;             // one for each segment
   std::shared_ptr<Communicator> all_ranks, trainable_ranks, frozen_ranks;
 };
 

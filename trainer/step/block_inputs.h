@@ -12,7 +12,10 @@ namespace ballast {
 class BlockInputs {
  public:
   explicit BlockInputs(RankState& rank)
-      : buffers_(rank.buffers.activations), device_(rank.device), memory_(rank.memory), passage_(rank.passage_through(buffers_.input_windows)) {}
+      : buffers_(rank.buffers.activations),
+        device_(rank.device),
+        memory_(rank.memory),
+        passage_(rank.passage_through(buffers_.input_windows)) {}
 
   void save(int64_t block, const MicroBatch& batch);
   // The compute stream may read it until `release`.

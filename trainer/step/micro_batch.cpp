@@ -63,7 +63,8 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index, i
     const int64_t start = sample_edges.back();
     const int64_t length = std::ssize(sample.ids);
     const int64_t first = first_position(job_.model, length - unseen_tokens);
-    for (int64_t at = std::max<int64_t>(0, first_own - start); at < std::min(length, first_own + tokens - start); ++at) {
+    for (int64_t at = std::max<int64_t>(0, first_own - start); at < std::min(length, first_own + tokens - start);
+         ++at) {
       if (at + 1 < length && sample.labels[at + 1] != untrained_label) {
         append(labelled, sizes[ids]);
         append(targets, sample.labels[at + 1]);

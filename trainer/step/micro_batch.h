@@ -36,7 +36,8 @@ int64_t count_labels(const Row& row);
 // Sends the micro-batches of one wave after another to the device. Of shared rows it sends the rank's own slice.
 class TokenFeed {
  public:
-  TokenFeed(const Job& job, const RowGroup& group, const ActivationBuffers& buffers, Device& device, const Memory& memory)
+  TokenFeed(const Job& job, const RowGroup& group, const ActivationBuffers& buffers, Device& device,
+            const Memory& memory)
       : job_(job), group_(group), buffers_(buffers), device_(device), memory_(memory) {}
 
   // In generation, each sample ends in an unseen token, which only stands for the one that is to be predicted.

@@ -117,7 +117,8 @@ void Passes::backward_block(size_t part, const Wave& wave, WavePosition position
   reduce(unit, position);
 }
 
-void Passes::backward(const Wave& wave, WavePosition position, float gradient_scale, const EarlyUpdates* early_updates) {
+void Passes::backward(const Wave& wave, WavePosition position, float gradient_scale,
+                      const EarlyUpdates* early_updates) {
   // A tied head's gradient waits in its slot for the embedding's, and the two are reduced as one.
   const bool tied = parameters_.head_unit == embedding;
   gradients_.begin(parameters_.head_unit, position, !wave.empty());

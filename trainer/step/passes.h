@@ -32,8 +32,8 @@ class Passes {
   Passes(RankState& rank, const RowSplit& split);
 
   // Leaves the gradient of the mean loss over the batch's `labels`, times `loss_scale`, with the ranks that own it.
-  LossTotals forward_and_backward(const std::vector<Row>& rows, uint64_t dropout_seed, double loss_scale,
-                                  double labels, const EarlyUpdates* early_updates);
+  LossTotals forward_and_backward(const std::vector<Row>& rows, uint64_t dropout_seed, double loss_scale, double labels,
+                                  const EarlyUpdates* early_updates);
   std::vector<double> gradient_squares() { return gradients_.squares(); }
   const RoutingCounts& routing() const { return routing_; }  // of that call
 

@@ -13,7 +13,11 @@ class SharedRows::Turn {
  public:
   // `is_touched` has an entry for each key head, which says that its gradient holds an earlier run's.
   Turn(SharedRows& rows, std::span<const HeadRun> runs, const AttentionSpec& spec, const std::vector<bool>& is_touched)
-      : rows_(rows), rank_(rows.rank_), runs_(runs), head_size_(spec.head_size), is_touched_(is_touched),
+      : rows_(rows),
+        rank_(rows.rank_),
+        runs_(runs),
+        head_size_(spec.head_size),
+        is_touched_(is_touched),
         edges_(rows.group_.token_edges(spec.sample_edges.back())) {
     const HeadRun& own = runs[index()];
     const auto sizes = whole_heads_bytes({head_size_, own.count, own.keys}, edges_.back(), rank_.compute_type);
@@ -53,7 +57,8 @@ class SharedRows::Turn {
       const Range columns = columns_of(member, kind);
       if (columns.count == 0) continue;
       const bool adds = kind == Columns::keys && is_touched[runs_[member].first_key];
-      kernels().scale(packed[member], own.column_range(columns.first, columns.count), 1, adds ? Write::add : Write::replace);
+      kernels().scale(packed[member], own.column_range(columns.first, columns.count), 1,
+                      adds ? Write::add : Write::replace);
       is_touched[runs_[member].first_key] = true;
     }
   }
@@ -111,9 +116,11 @@ void SharedRows::exchange(std::vector<Trade> trades) {
   waits_.emplace_back(start, device.stamp(Stream::compute));
 }
 
-void SharedRows::for_turns(const Heads& heads, const AttentionSpec& spec, const std::function<void(const Turn&)>& work) {
+void SharedRows::for_turns(const Heads& heads, const AttentionSpec& spec,
+                           const std::function<void(const Turn&)>& work) {
   std::vector<bool> is_touched(heads.keys.columns / spec.head_size);
-  for (const std::vector<HeadRun>& runs : group_.turns(heads.queries.columns / spec.head_size, std::ssize(is_touched))) {
+  for (const std::vector<HeadRun>& runs :
+       group_.turns(heads.queries.columns / spec.head_size, std::ssize(is_touched))) {
     const Turn turn(*this, runs, spec, is_touched);
     turn.collect(heads.queries, Columns::queries, turn.q);
     turn.collect(heads.keys, Columns::keys, turn.k);
@@ -127,7 +134,8 @@ void SharedRows::for_turns(const Heads& heads, const AttentionSpec& spec, const 
 void SharedRows::forward(const Heads& heads, Matrix y, Matrix log_sums, const AttentionSpec& spec) {
   for_turns(heads, spec, [&](const Turn& it) {
     if (it.has_heads())
-      rank_.device.kernels(Stream::compute).attention(it.q, it.k, it.v, it.y, it.log_sums, rank_.memory[buffers_.attention_workspace], spec);
+      rank_.device.kernels(Stream::compute)
+          .attention(it.q, it.k, it.v, it.y, it.log_sums, rank_.memory[buffers_.attention_workspace], spec);
     it.hand_back(it.y, Columns::queries, y);
     it.hand_back(it.log_sums, Columns::log_sums, log_sums);
   });
@@ -141,8 +149,9 @@ void SharedRows::backward(const Heads& heads, ConstMatrix y, ConstMatrix log_sum
     it.collect(dy, Columns::queries, it.dy);
     it.collect(log_sums, Columns::log_sums, it.log_sums);
     if (it.has_heads())
-      rank_.device.kernels(Stream::compute).attention_backward(it.q, it.k, it.v, it.y, it.log_sums, it.dy, it.dq, it.dk, it.dv,
-                                                               rank_.memory[buffers_.attention_workspace], spec);
+      rank_.device.kernels(Stream::compute)
+          .attention_backward(it.q, it.k, it.v, it.y, it.log_sums, it.dy, it.dq, it.dk, it.dv,
+                              rank_.memory[buffers_.attention_workspace], spec);
     it.hand_back(it.dq, Columns::queries, d_heads.queries);
     it.hand_back(it.dk, Columns::keys, d_heads.keys);
     it.hand_back(it.dv, Columns::keys, d_heads.values);
@@ -157,7 +166,8 @@ void SharedRows::sum_row_shares(const MicroBatch& batch) {
   };
   std::vector<Trade> trades;
   trades.reserve(group_.size());
-  for (int member = 0; member < group_.size(); ++member) trades.push_back({member, sums.bytes(), part_of(member).bytes()});
+  for (int member = 0; member < group_.size(); ++member)
+    trades.push_back({member, sums.bytes(), part_of(member).bytes()});
   exchange(std::move(trades));
   waits_.pop_back();  // this wait lies outside the time that the step counts as busy
   for (int member = 0; member < group_.size(); ++member)

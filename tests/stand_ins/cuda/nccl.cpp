@@ -49,8 +49,8 @@ struct ncclComm {
   int rank = 0;
   int size = 0;
   bool has_unlike_gpus = false;
-  int polls_left = 0;         // until the latest call has finished
-  std::vector<Call> pending;  // which are on no stream until then
+  int polls_left = 0;             // until the latest call has finished
+  std::vector<Call> pending;      // which are on no stream until then
   std::vector<Message> messages;  // likewise
   std::set<Kind> connected;
   std::set<int> peers;  // that have been sent to, or received from
@@ -189,7 +189,8 @@ void run(const ncclComm& comm, const std::vector<Message>& messages) {
   std::vector<MPI_Status> statuses(messages.size());
   for (size_t at = 0; at < messages.size(); ++at) {
     const auto post = [&](auto call) {
-      call(copies[at].data(), static_cast<int>(copies[at].size()), MPI_BYTE, messages[at].peer, 0, comm.ranks, &requests[at]);
+      call(copies[at].data(), static_cast<int>(copies[at].size()), MPI_BYTE, messages[at].peer, 0, comm.ranks,
+           &requests[at]);
     };
     messages[at].is_sent ? post(MPI_Isend) : post(MPI_Irecv);
   }
@@ -331,7 +332,8 @@ ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t
   return add(ranks, {Kind::reduce, static_cast<int64_t>(count), type, root}, from, to, stream);
 }
 
-ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t ranks, cudaStream_t stream) {
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t ranks,
+                      cudaStream_t stream) {
   return add(ranks, {peer, true, {static_cast<std::byte*>(const_cast<void*>(from)), count}, stream}, type);
 }
 

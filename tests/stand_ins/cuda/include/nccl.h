@@ -39,6 +39,7 @@ ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t
                         ncclComm_t ranks, cudaStream_t stream);
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t operation,
                            ncclComm_t ranks, cudaStream_t stream);
-ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t ranks, cudaStream_t stream);
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t ranks,
+                      cudaStream_t stream);
 ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t ranks, cudaStream_t stream);
 // NOLINTEND(modernize-avoid-c-arrays)
