@@ -180,10 +180,10 @@ TEST_F(ConfigTest, ReadsEveryMember) {
   EXPECT_EQ(
       config.loop,
       (LoopConfig{
-          2.5, 1000, 64, 2, {.steps = 5}, {.per_epoch = 4}, {.steps = 0.25}, 900, 2, 0, true, 3, "old/checkpoint-9"}));
+          2.5, 1000, 64, 2, {}, {.steps = 5}, {.per_epoch = 4}, {.steps = 0.25}, 900, 2, 0, true, 3, "old/checkpoint-9"}));
   EXPECT_EQ(
       config.tuning,
-      (TuningConfig{4, 3, Sharding::replicate_frozen, false, true, true, false, true, false, 256, {3, 1}, {0, 1.5}}));
+      (TuningConfig{4, 3, Sharding::replicate_frozen, false, true, Offload{Offload::all}, Offload(), Offload{Offload::all}, {}, false, 256, {3, 1}, {0, 1.5}}));
   EXPECT_EQ(config.hardware, (HardwareConfig{DeviceKind::simulated,
                                              {23LL << 30, 24'000'000'000, 3LL << 29, 64LL << 30, 300001},
                                              {"v100-16gb", "h100-80gb"},

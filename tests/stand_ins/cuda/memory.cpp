@@ -12,7 +12,6 @@ namespace ballast::stand_in {
 namespace {
 
 constexpr int64_t documented_alignment = 256;
-constexpr size_t page_bytes = 4096;
 // CUDA takes this much from pageable memory without waiting for the stream.
 constexpr size_t unpinned_bytes = 64 << 10;
 
