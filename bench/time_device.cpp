@@ -10,6 +10,7 @@
 #include "io/error.h"
 #include "io/random.h"
 #include "io/weights/quantized.h"
+#include "trainer/kernels/nibbles.h"
 #include "trainer/device/gpus.h"
 #include "trainer/device/memory.h"
 #include "trainer/kernels/vector_math.h"
@@ -146,7 +147,7 @@ std::vector<Timed> streaming_kernels(Kernels& k, Operands& o, const Shape& s) {
       {"dequantize, NF4", "step", [=] { expand.template operator()<Nf4Block>(Quantization::nf4); }},
       {"cross_entropy", "step",
        [=, &k, &o] {
-         k.cross_entropy(o.floats_of(chunk, s.vocabulary), o.indices().first(chunk), o.halves_of(chunk, s.vocabulary),
+         k.cross_entropy(o.floats_of(chunk, s.vocabulary), o.indices().first(chunk), {}, o.halves_of(chunk, s.vocabulary), {},
                          o.totals(), {1});
        }},
       {"gather_rows", "step", [=, &k, &o] { k.gather_rows(hidden(), o.indices(), hidden()); }},
@@ -162,6 +163,9 @@ std::vector<Timed> streaming_kernels(Kernels& k, Operands& o, const Shape& s) {
        }},
       {"add_bias", "other", [=, &k] { k.add_bias(scales(), hidden(2)); }},
       {"add_bias_backward", "other", [=, &k, &o] { k.add_bias_backward(hidden(), o.floats_of(1, s.hidden, 2)); }},
+      {"add_noise", "other", [=, &k, &o] { k.add_noise(o.indices(), hidden(2), {1, 0.01F}); }},
+      {"multiply", "other", [=, &k] { k.multiply(hidden(), scales(), hidden(), Write::replace); }},
+      {"inverse_root", "other", [=, &k, &o] { k.inverse_root(o.floats_of(1, s.inner), o.floats_of(1, s.inner)); }},
       {"dropout", "other", [=, &k, &o] { k.dropout(hidden(), o.indices(), hidden(), {1, 0.1F, Write::replace}); }},
   };
 }
@@ -180,6 +184,12 @@ std::vector<Timed> optimizer_kernels(Kernels& k, Operands& o, const Shape& s) {
   return {
       {"sum_squares", "step", [=, &k, &o] { k.sum_squares(o.floats_of(1, count), o.totals()); }},
       {"adamw", "step", [=, &k] { k.adamw(weights(), weights(2), weights(2), weights(2), copy(), adamw); }},
+      {"adamw_4bit", "other",
+       [=, &k, &o] {
+         const auto half = [=, &o] { return as_span<uint8_t>(o.codes_of(count / 2, 2)); };
+         const auto own_scales = [=, &o] { return o.run_of(count / nibbles::block_elements, 2); };
+         k.adamw_4bit(weights(), weights(2), half(), own_scales(), half(), own_scales(), copy(), adamw);
+       }},
       {"adamw_8bit", "other",
        [=, &k] { k.adamw_8bit(weights(), weights(2), codes(), scales(), codes(), scales(), copy(), adamw); }},
       {"factored_sums", "other", [=, &k, &o] { k.factored_sums(weights(), o.run_of(lines, 2), factored); }},

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "trainer/model/adapter.h"
+#include "trainer/model/adapter_variants.h"
 #include "trainer/model/parameter_adapters.h"
 
 namespace ballast::checkpoint {
@@ -28,7 +30,21 @@ bool has_rank(const Shape& shape, bool is_a, bool is_of_experts, int64_t rank) {
   return own == rank || (is_of_experts && own == 2 * rank);
 }
 
+AdapterShape shape_of(const AdapterInfo& adapter, const std::string& module) {
+  return {adapter.ranks.contains(module) ? adapter.ranks.at(module) : adapter.rank,
+          adapter.alphas.contains(module) ? adapter.alphas.at(module) : adapter.alpha};
+}
+
 }  // namespace
+
+void TokenRows::write_over(Reader& reader, int64_t first, std::span<float> table) const {
+  const int64_t columns = rows.shape[1];
+  for (int64_t row = 0; row < std::ssize(ids); ++row) {
+    const int64_t begin = std::max(first, ids[row] * columns);
+    const int64_t end = std::min(first + std::ssize(table), (ids[row] + 1) * columns);
+    if (begin < end) rows.read(reader, begin + (row - ids[row]) * columns, table.subspan(begin - first, end - begin));
+  }
+}
 
 Shape LoraPair::weight_shape() const {
   Shape shape = b.shape;
@@ -44,6 +60,16 @@ AdapterTensors::AdapterTensors(const Reader& reader) {
     const bool is_a = name.ends_with(a_suffix);
     const bool is_matrix = is_a || name.ends_with(b_suffix);
     const std::string module = name.substr(0, is_matrix ? name.size() - a_suffix.size() : name.rfind('.'));
+    if (run.adapter->has_magnitudes && tensor.name == magnitudes_tensor(module)) {
+      pairs[module + ".weight"].magnitudes = tensor;
+      continue;
+    }
+    const auto& tokens = run.adapter->trained_tokens;
+    if (const auto table = std::ranges::find(tokens, tensor.name, [](const auto& it) { return token_rows_tensor(it.first); });
+        table != tokens.end() && tensor.shape.size() == 2 && tensor.shape[0] == std::ssize(table->second)) {
+      token_rows[table->first + ".weight"] = {tensor, table->second};
+      continue;
+    }
     const auto saves_it = [&](const std::string& saved) { return module.ends_with(saved); };
     if (!is_matrix && std::ranges::any_of(run.adapter->saved_modules, saves_it)) {
       whole[name] = tensor;
@@ -54,18 +80,22 @@ AdapterTensors::AdapterTensors(const Reader& reader) {
                        tensor.name);
     }
     const bool is_of_experts = std::ranges::count(run.adapter->target_parameters, module) > 0;
-    if (!has_rank(tensor.shape, is_a, is_of_experts, run.adapter->rank)) {
+    const AdapterShape shape = shape_of(*run.adapter, module);
+    if (!has_rank(tensor.shape, is_a, is_of_experts, shape.rank)) {
       throw InputError("{}: {} has the shape {}, which doesn't fit the adapter's rank of {}.", text_of(reader.folder()),
-                       tensor.name, format_shape(tensor.shape), run.adapter->rank);
+                       tensor.name, format_shape(tensor.shape), shape.rank);
     }
     LoraPair& pair = pairs[is_of_experts ? module : module + ".weight"];
     (is_a ? pair.a : pair.b) = tensor;
+    pair.scale = static_cast<float>(shape.scale(run.adapter->rank_stabilized));
   }
   for (const auto& [weight, pair] : pairs) {
     if (pair.a.parts.empty() || pair.b.parts.empty()) {
       throw InputError("{}: the adapter has only one of the two LoRA matrices for {}.", text_of(reader.folder()),
                        weight);
     }
+    if (run.adapter->has_magnitudes && pair.magnitudes.shape != Shape{pair.b.shape[0]})
+      throw InputError("{}: the adapter lacks a magnitude for each row of {}.", text_of(reader.folder()), weight);
   }
 }
 
@@ -103,18 +133,33 @@ std::vector<TensorSource> peft_tensors(Reader& reader, const AdapterTensors& ada
   return tensors;
 }
 
-Merger::Merger(Reader& reader) : reader_(reader) {
-  const AdapterInfo& adapter = *reader.manifest().run.adapter;
-  const auto rank = static_cast<double>(adapter.rank);
-  scale_ = static_cast<float>(adapter.alpha / (adapter.rank_stabilized ? std::sqrt(rank) : rank));
-}
-
-void Merger::add(const LoraPair& pair, int64_t first, std::span<float> weights) {
+void Merger::read(const LoraPair& pair, const BaseReader& base, int64_t first, std::span<float> into) {
   if (loaded_ != &pair) {
     left_ = load(pair.is_transposed ? pair.a : pair.b, pair.is_transposed);
     right_ = load(pair.is_transposed ? pair.b : pair.a, pair.is_transposed);
+    find_row_factors(pair, base);
     loaded_ = &pair;
   }
+  base(first, into);
+  add_product(pair, first, into);
+  if (row_factors_.empty()) return;
+  for (const int64_t columns = pair.a.shape.back(); float& weight : into) weight *= row_factors_[first++ / columns];
+}
+
+// A piece may hold only a part of a row, so the rows' norms take a pass of their own.
+void Merger::find_row_factors(const LoraPair& pair, const BaseReader& base) {
+  row_factors_ = pair.magnitudes.parts.empty() ? std::vector<float>() : load(pair.magnitudes, false);
+  std::vector<float> row(pair.a.shape.back());
+  for (int64_t first = 0; float& factor : row_factors_) {
+    base(first, row);
+    add_product(pair, first, row);
+    const double square = std::transform_reduce(row.begin(), row.end(), 0.0, std::plus(), [](double x) { return x * x; });
+    factor = square > 0 ? static_cast<float>(factor / std::sqrt(square)) : 0;
+    first += std::ssize(row);
+  }
+}
+
+void Merger::add_product(const LoraPair& pair, int64_t first, std::span<float> weights) const {
   const int64_t rank = pair.rank();
   const Shape shape = pair.weight_shape();
   const int64_t columns = shape.back();
@@ -128,7 +173,7 @@ void Merger::add(const LoraPair& pair, int64_t first, std::span<float> weights) 
       const float* row = &right_[(first / columns / rows_each * rank + k) * columns + column];
       for (int64_t at = 0; at < count; ++at) sum[at] += factor * row[at];
     }
-    for (int64_t at = 0; at < count; ++at) weights[at] += scale_ * sum[at];
+    for (int64_t at = 0; at < count; ++at) weights[at] += pair.scale * sum[at];
     first += count;
     weights = weights.subspan(count);
   }

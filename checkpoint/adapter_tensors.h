@@ -14,7 +14,17 @@ struct LoraPair {
   Shape weight_shape() const;
 
   WholeTensor a, b;
+  WholeTensor magnitudes;  // it has no parts without DoRA
+  float scale = 0;
   bool is_transposed = false;  // the base model's weight is [inputs, outputs] for each expert
+};
+
+// Some rows of the embedding or the head, which were trained in place of the base model's.
+struct TokenRows {
+  void write_over(Reader& reader, int64_t first, std::span<float> table) const;  // a piece of it, from that element
+
+  WholeTensor rows;
+  std::vector<int64_t> ids;
 };
 
 // A checkpoint's adapter, by the names of the base model's weights.
@@ -24,26 +34,31 @@ struct AdapterTensors {
 
   std::map<std::string, LoraPair> pairs;
   std::map<std::string, WholeTensor> whole;  // those of lora_modules_to_save
+  std::map<std::string, TokenRows> token_rows;
 };
 
 // The checkpoint's tensors, with the names and shapes that they have in PEFT's files. They read from `reader`.
 std::vector<TensorSource> peft_tensors(Reader& reader, const AdapterTensors& adapter, NumberType type,
                                        Rounding rounding);
 
-// Adds scale * B * A to pieces of the base weights, a row at a time. It holds one pair, and never their product.
+// Gives pieces of the adapted weights. It holds one pair, and never their product.
 class Merger {
  public:
-  explicit Merger(Reader& reader);
+  using BaseReader = std::function<void(int64_t first, std::span<float> into)>;
 
-  void add(const LoraPair& pair, int64_t first, std::span<float> weights);
+  explicit Merger(Reader& reader) : reader_(reader) {}
+
+  void read(const LoraPair& pair, const BaseReader& base, int64_t first, std::span<float> into);
 
  private:
+  void add_product(const LoraPair& pair, int64_t first, std::span<float> weights) const;
+  void find_row_factors(const LoraPair& pair, const BaseReader& base);
   std::vector<float> load(const WholeTensor& tensor, bool transposed);
 
   Reader& reader_;
-  float scale_;
   const LoraPair* loaded_ = nullptr;
   std::vector<float> left_, right_;  // the factors of the weight's change, as it is stored
+  std::vector<float> row_factors_;   // DoRA's
 };
 
 }  // namespace ballast::checkpoint

@@ -126,6 +126,7 @@ struct Changes {
     const AdapterTensors adapter(reader);
     for (const auto& [name, tensor] : adapter.whole) whole[names.of(name)] = tensor;
     for (const auto& [name, pair] : adapter.pairs) pairs[names.of(name)] = pair;
+    for (const auto& [name, rows] : adapter.token_rows) token_rows[names.of(name)] = rows;
     for (const Declared& part : model.parts())
       for (const DeclaredTensor& tensor : part.tensors)
         if (tensor.is_transposed && pairs.contains(tensor.name)) pairs[tensor.name].is_transposed = true;
@@ -133,6 +134,7 @@ struct Changes {
 
   std::map<std::string, WholeTensor> whole;
   std::map<std::string, LoraPair> pairs;
+  std::map<std::string, TokenRows> token_rows;
 };
 
 // A run without an adapter trains a tied embedding and head as one. PEFT changes them apart, so its result needs both.
@@ -142,6 +144,7 @@ void settle_tie(const RunInfo& run, const Changes& changes, ResultNames& names, 
     names.drop_head();
     return;
   }
+  if (!changes.token_rows.empty()) names.drop_head();  // a stored copy would lack them
   if (std::ranges::none_of(changes.whole, is_table) && std::ranges::none_of(changes.pairs, is_table)) return;
   names.add_head();
   config["tie_word_embeddings"] = false;
@@ -177,12 +180,14 @@ void write_over_base(Reader& reader, const TrainedFiles& trained, const fs::path
       continue;
     }
     const LoraPair* pair = changes.pairs.contains(name) ? &changes.pairs.at(name) : nullptr;
+    const TokenRows* rows = changes.token_rows.contains(name) ? &changes.token_rows.at(name) : nullptr;
+    const auto read_base = [&base, from = origin](int64_t first, std::span<float> into) { base.read(from, first, into); };
     tensors.push_back({name, base.shape(origin), type,
-                       [&base, &merger, pair, from = origin](int64_t first, std::span<float> into) {
-                         base.read(from, first, into);
-                         if (pair != nullptr) merger->add(*pair, first, into);
+                       [=, &reader, &merger](int64_t first, std::span<float> into) {
+                         pair != nullptr ? merger->read(*pair, read_base, first, into) : read_base(first, into);
+                         if (rows != nullptr) rows->write_over(reader, first, into);
                        },
-                       pair != nullptr ? options.rounding : Rounding::nearest});
+                       pair != nullptr || rows != nullptr ? options.rounding : Rounding::nearest});
   }
 
   write_json(folder / "config.json", config);
@@ -214,9 +219,11 @@ std::vector<std::string> modules_to_save(const AdapterInfo& adapter, const Adapt
 }
 
 void advise_on_serving(const AdapterInfo& adapter) {
-  if (!adapter.saved_modules.empty())
-    log::info(
-        "vLLM refuses an adapter with lora_modules_to_save. To serve this one, use `ballast consolidate --merge`.");
+  for (const auto& [has, key] : {std::pair(!adapter.saved_modules.empty(), "lora_modules_to_save"), {adapter.has_magnitudes, "peft_use_dora"}})
+    if (has) log::info("vLLM refuses an adapter with {}. To serve this one, use `ballast consolidate --merge`.", key);
+  if (!adapter.trained_tokens.empty() || !adapter.ranks.empty() || !adapter.alphas.empty())
+    log::info("A server that doesn't use PEFT may misread an adapter with trained tokens, or with several ranks or alphas. "
+              "For such a server, use `ballast consolidate --merge`.");
 }
 
 // With load_best_model_at_end, a run's result isn't its newest checkpoint.
@@ -281,9 +288,13 @@ void write_adapter(Reader& reader, const fs::path& folder, NumberType type, Roun
               {"fan_in_fan_out", false},
               {"inference_mode", true}};
   if (!adapter.target_parameters.empty()) config["target_parameters"] = adapter.target_parameters;
+  if (adapter.has_magnitudes) config["use_dora"] = true;
+  if (!adapter.trained_tokens.empty()) config["trainable_token_indices"] = adapter.trained_tokens;
+  if (!adapter.ranks.empty()) config["rank_pattern"] = adapter.ranks;
+  if (!adapter.alphas.empty()) config["alpha_pattern"] = adapter.alphas;
   // A doubled rank keeps the others' scale.
   for (const auto& [parameter, pair] : checked.pairs) {
-    if (pair.rank() == adapter.rank) continue;
+    if (!pair.is_of_experts() || pair.rank() == adapter.rank) continue;
     config["rank_pattern"][parameter] = pair.rank();
     config["alpha_pattern"][parameter] = adapter.alpha * (adapter.rank_stabilized ? std::numbers::sqrt2 : 2);
   }

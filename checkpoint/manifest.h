@@ -48,6 +48,11 @@ struct AdapterInfo {
   std::vector<std::string> target_modules;
   std::vector<std::string> saved_modules;      // trained whole
   std::vector<std::string> target_parameters;  // whole names
+  bool has_magnitudes = false;                 // DoRA
+  // By whole name: the projections' ranks and alphas that aren't the adapter's, and the ids of a table's trained rows.
+  std::map<std::string, int64_t> ranks;
+  std::map<std::string, double> alphas;
+  std::map<std::string, std::vector<int64_t>> trained_tokens;
 };
 
 // What a run is. It is the same in all its checkpoints.

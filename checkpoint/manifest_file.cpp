@@ -46,6 +46,10 @@ Json run_json(const RunInfo& run) {
                        {"target_modules", run.adapter->target_modules},
                        {"saved_modules", run.adapter->saved_modules}};
     if (!run.adapter->target_parameters.empty()) json["adapter"]["target_parameters"] = run.adapter->target_parameters;
+    if (run.adapter->has_magnitudes) json["adapter"]["has_magnitudes"] = true;
+    if (!run.adapter->ranks.empty()) json["adapter"]["ranks"] = run.adapter->ranks;
+    if (!run.adapter->alphas.empty()) json["adapter"]["alphas"] = run.adapter->alphas;
+    if (!run.adapter->trained_tokens.empty()) json["adapter"]["trained_tokens"] = run.adapter->trained_tokens;
   }
   return json;
 }
@@ -159,7 +163,11 @@ RunInfo parse_run(const Json& json) {
                               adapter.at("rank_stabilized").get<bool>(),
                               adapter.at("target_modules").get<std::vector<std::string>>(),
                               adapter.value("saved_modules", std::vector<std::string>()),
-                              adapter.value("target_parameters", std::vector<std::string>())};
+                              adapter.value("target_parameters", std::vector<std::string>()),
+                              adapter.value("has_magnitudes", false)};
+    adapter.value("ranks", Json::object()).get_to(run.adapter->ranks);
+    adapter.value("alphas", Json::object()).get_to(run.adapter->alphas);
+    adapter.value("trained_tokens", Json::object()).get_to(run.adapter->trained_tokens);
   }
   return run;
 }

@@ -12,6 +12,9 @@
 
 namespace ballast::checkpoint {
 
+// The file in which a preference run keeps what its reference makes of the data.
+constexpr const char* reference_scores_name = "reference-scores.jsonl";
+
 // N, if the path ends in checkpoint-N.
 std::optional<int64_t> step_of(const fs::path& path);
 

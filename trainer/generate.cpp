@@ -66,7 +66,9 @@ class TrainedModel {
     Architecture model = base_folder_.empty() ? read_architecture(folder(), tokens) : open_base();
     if (!base_ || !(trained_.empty() || reader_.manifest().run.adapter))
       model.weight_type = NumberType::fp32;  // as the checkpoint's masters are
-    Job job(config_, std::move(model), hardware);
+    Config answering = config_;
+    answering.data.preference.reset();  // whose rows would have room for a pair
+    Job job(answering, std::move(model), hardware);
     if (base_) base_->check(job);
     return job;
   }

@@ -14,22 +14,21 @@ namespace {
 
 struct Batch {
   Batch(const Split& data, const std::vector<int64_t>& row_numbers) {
-    for (const int64_t number : row_numbers) {
-      rows.push_back(data.row(number));
-      labels += static_cast<double>(count_labels(rows.back()));
-      tokens += count_tokens(rows.back());
-    }
+    for (const int64_t number : row_numbers) tokens += count_tokens(rows.emplace_back(data.row(number)));
+  }
+
+  double labels() const {
+    return static_cast<double>(std::transform_reduce(rows.begin(), rows.end(), int64_t{0}, std::plus(), count_labels));
   }
 
   double flops(const ModelFlops& model) const {
-    double total = labels * model.of_label();
+    double total = labels() * model.of_label();
     for (const Row& row : rows)
       for (const Sample& sample : row) total += model.of_sample(std::ssize(sample.ids));
     return total;
   }
 
   std::vector<Row> rows;
-  double labels = 0;
   int64_t tokens = 0;
 };
 
@@ -52,18 +51,28 @@ std::string list_rows(std::span<const int64_t> numbers) {
 
 }  // namespace
 
+std::vector<int64_t> rows_of_batch(const Split& data, int64_t batch_size, int64_t batch) {
+  std::vector<int64_t> numbers(static_cast<size_t>(std::min(batch_size, data.row_count() - batch * batch_size)));
+  std::iota(numbers.begin(), numbers.end(), batch * batch_size);
+  return numbers;
+}
+
 Learner::Learner(RankState& rank)
     : rank_(rank),
       flops_(rank.job),
       balancer_(Balancer::of(rank.job, rank.plan)),
       passes_(rank, balancer_.split()),
+      preferences_(rank.job, passes_),
       optimizer_(rank),
       loss_scale_{rank.job.scales_loss()},
       updates_early_(may_update_early(rank.job) && rank.settings.offload_optimizer.units() > 0) {}
 
 StepResult Learner::step(int64_t step, const Split& data, const std::vector<int64_t>& row_numbers, double learning_rate,
                          const std::function<void()>& before_update) {
-  const Batch batch(data, row_numbers);
+  Batch batch(data, row_numbers);
+  std::optional<PreferenceLoss> objective;
+  if (rank_.job.config.data.preference) objective = preferences_.loss_for(data, batch.rows);
+  const double labels = batch.labels();
   const uint64_t dropout_seed = mix(static_cast<uint64_t>(rank_.job.config.seed), static_cast<uint64_t>(step));
   // A loss that isn't finite leaves the weights as they are, so that its cause can be found.
   const EarlyUpdates early{[&](double loss) {
@@ -75,7 +84,7 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
   while (true) {
     const double scale = loss_scale_.value;
     const LossTotals own =
-        passes_.forward_and_backward(batch.rows, dropout_seed, scale, batch.labels, updates_early_ ? &early : nullptr);
+        passes_.forward_and_backward(batch.rows, dropout_seed, scale, labels, updates_early_ ? &early : nullptr, objective ? &*objective : nullptr);
 
     std::vector<double> sums = passes_.gradient_squares();
     const size_t units = sums.size();
@@ -85,7 +94,8 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
     std::ranges::copy(passes_.routing().take(batch.rows), std::back_inserter(sums));
     rank_.world.sum(sums);
     const auto squares = std::span(sums).first(units);
-    const double loss = sums[units] / batch.labels;
+    const auto judged = objective ? objective->of(own.scores) : PreferenceLoss::Outcome{sums[units] / labels};
+    const double loss = judged.loss;
     const double norm = std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0)) / scale;
 
     if (!std::isfinite(loss)) stop_early(rank_, step, explain_loss(data, row_numbers, dropout_seed));
@@ -97,11 +107,12 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
       loss_scale_.count_good_step();
       rebalance(std::span(sums).subspan(units + 2, rank_.world.size()));
       return {loss,
-              sums[units + 1] / batch.labels,
+              sums[units + 1] / labels,
               norm,
               batch.tokens,
               batch.flops(flops_),
-              passes_.routing().metrics_of(std::span(sums).subspan(units + 2 + rank_.world.size()))};
+              passes_.routing().metrics_of(std::span(sums).subspan(units + 2 + rank_.world.size())),
+ judged.rewards.means()};
     }
     if (!loss_scale_.lower()) {
       // Gradients flow backwards, so the last unit that isn't finite is where it began.
@@ -150,26 +161,40 @@ std::string Learner::explain_loss(const Split& data, const std::vector<int64_t>&
                      rank_.job.parameters.units[earliest].name);
 }
 
-std::optional<double> Learner::evaluate(const Split& data, const std::function<bool()>& must_stop) {
+std::vector<std::pair<int64_t, double>> Learner::score_for_reference(const Split& data, const std::vector<int64_t>& row_numbers) {
+  auto scores = preferences_.score_for_reference(data, Batch(data, row_numbers).rows);
+  if (std::ranges::all_of(scores, [](const auto& it) { return std::isfinite(it.second); })) return scores;
+  throw SharedError(ExitStatus::failed, fmt::format("For the reference, {}. Check the model's weights{}.", explain_loss(data, row_numbers, 0),
+                                                    rank_.job.scales_loss() ? ", or use bf16 or fp32 in place of fp16" : ""));
+}
+
+std::optional<Evaluation> Learner::evaluate(const Split& data, const std::function<bool()>& must_stop) {
   Progress progress("Evaluating", Progress::Unit::count, data.row_count());
   std::array<double, 1> loss{};
   double labels = 0;
+  double judged_loss = 0;  // which every rank has whole
+  Rewards rewards;
   for (int64_t first = 0; first < data.row_count(); first += rank_.job.global_batch_size()) {
     if (first > 0 && must_stop()) {
       log::info("The evaluation stops after {} of {} rows, and is done again when the run goes on", first,
                 data.row_count());
       return {};
     }
-    std::vector<int64_t> row_numbers(
-        static_cast<size_t>(std::min(rank_.job.global_batch_size(), data.row_count() - first)));
-    std::iota(row_numbers.begin(), row_numbers.end(), first);
-    const Batch batch(data, row_numbers);
-    loss[0] += passes_.evaluate(batch.rows).loss;
-    labels += batch.labels;
+    const std::vector<int64_t> row_numbers = rows_of_batch(data, rank_.job.global_batch_size(), first / rank_.job.global_batch_size());
+    Batch batch(data, row_numbers);
+    if (rank_.job.config.data.preference) {
+      const PreferenceLoss objective = preferences_.loss_for(data, batch.rows);
+      const PreferenceLoss::Outcome outcome = objective.of(passes_.score(batch.rows));
+      judged_loss += outcome.loss * outcome.rewards.verdicts;
+      rewards.add(outcome.rewards);
+    } else {
+      loss[0] += passes_.evaluate(batch.rows).loss;
+      labels += batch.labels();
+    }
     progress.update(first + std::ssize(row_numbers));
   }
   rank_.world.sum(loss);
-  return loss[0] / labels;
+  return Evaluation{rewards.verdicts > 0 ? judged_loss / rewards.verdicts : loss[0] / labels, rewards.means()};
 }
 
 }  // namespace ballast

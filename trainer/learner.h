@@ -4,7 +4,7 @@
 #include "trainer/optim/loss_scale.h"
 #include "trainer/optim/optimizer.h"
 #include "trainer/plan/model_flops.h"
-#include "trainer/step/passes.h"
+#include "trainer/preference/preferences.h"
 
 namespace ballast {
 
@@ -15,7 +15,16 @@ struct StepResult {
   int64_t tokens;
   double model_flops;
   RoutingMetrics routing;
+  RewardMetrics rewards;
 };
+
+struct Evaluation {
+  double loss;
+  RewardMetrics rewards;
+};
+
+// A split's rows in order, as many at a time as a step has.
+std::vector<int64_t> rows_of_batch(const Split& data, int64_t batch_size, int64_t batch);
 
 // A model being trained. Its calls are collective, and give the same result on every rank.
 class Learner {
@@ -28,8 +37,12 @@ class Learner {
   StepResult step(int64_t step, const Split& data, const std::vector<int64_t>& row_numbers, double learning_rate,
                   const std::function<void()>& before_update);
 
-  // The mean loss over all the labelled tokens. Empty if `must_stop`, which is asked between batches, has said so.
-  std::optional<double> evaluate(const Split& data, const std::function<bool()>& must_stop);
+  // The mean loss over all the labelled tokens, or over the pairs or KTO's answers. Empty if `must_stop`, which is asked between batches, has said so.
+  std::optional<Evaluation> evaluate(const Split& data, const std::function<bool()>& must_stop);
+
+  // Before the first step of a run that needs a reference. Throws if a score isn't finite.
+  std::vector<std::pair<int64_t, double>> score_for_reference(const Split& data, const std::vector<int64_t>& row_numbers);
+  void use(const ReferenceScores& reference) { preferences_.use(reference); }
 
   Optimizer& optimizer() { return optimizer_; }
   LossScale& loss_scale() { return loss_scale_; }
@@ -42,6 +55,7 @@ class Learner {
   ModelFlops flops_;
   Balancer balancer_;
   Passes passes_;
+  Preferences preferences_;
   Optimizer optimizer_;
   LossScale loss_scale_;
   bool updates_early_;

@@ -15,6 +15,7 @@
 #include "trainer/doctor/attention_trial.h"
 #include "trainer/doctor/checks.h"
 #include "trainer/doctor/doctor.h"
+#include "trainer/model/adapter.h"
 #include "trainer/model/model_notices.h"
 #include "trainer/plan/advice.h"
 #include "trainer/plan/disk.h"
@@ -33,6 +34,10 @@ bool has_samples_of(int64_t tokens, const Split& data) {
   for (int64_t number = 0; number < data.row_count(); number += divide_up(data.row_count(), 64))
     if (std::ssize(data.row(number).front().ids) == tokens) return true;
   return false;
+}
+
+std::string accuracy_of(const RewardMetrics& rewards) {
+  return rewards.accuracy ? fmt::format(", reward accuracy {:.2f}", *rewards.accuracy) : "";
 }
 
 }  // namespace
@@ -72,7 +77,7 @@ TrainingRun::TrainingRun(const World& world, LaunchRequest request, const std::a
 void TrainingRun::open_device() {
   doctor::warn_of_slow_network(world_, job_.hardware);
   DeviceSetup setup =
-      doctor::checked(world_, inputs_.device, job_.compute_type(world_.rank()), job_.model.uses_mixing_kernels());
+      doctor::checked(world_, inputs_.device, job_.compute_type(world_.rank()), job_.model.uses_mixing_kernels() || (job_.config.lora && job_.config.lora->has_magnitudes));
   if (has_samples_of(job_.config.data.sequence_len, inputs_.data.train))
     setup.cudnn_tokens = doctor::try_cudnn(world_, setup, job_, plan_);
   world_.agree([&] { device_ = make_device(setup); });
@@ -193,11 +198,57 @@ std::optional<Resumed> TrainingRun::take_relay() {
   return resumed;
 }
 
-void TrainingRun::start() {
-  activity.phase = Phase::loading;
+void TrainingRun::load_initial(bool only_frozen) {
   const WeightSource initial = [&](const Tensor& tensor, int64_t first, std::span<float> into) {
     inputs_.weights.read(job_, tensor, first, into);
   };
+  only_frozen ? load_shards(*rank_, false, initial) : load_all_shards(*rank_, initial, !inputs_.weights.has_adapter());
+}
+
+// The steps of the first epoch, as far as the run goes, and the batches of the evaluation, which count down from -1.
+std::vector<int64_t> TrainingRun::batches_without_reference() {
+  if (!needs_reference(job_.config)) return {};
+  const auto& [train, validation, fingerprint, report, files] = inputs_.data;
+  std::string key;
+  world_.on_first([&] {
+    const fs::path& adapter = inputs_.sources.adapter;
+    key = reference_key(manifest_.run, adapter.empty() ? adapter : adapter_weights_file(adapter));
+  });
+  learner_->use(reference_.emplace(world_, key, train.sample_count() + validation.sample_count(), job_.config.output_dir,
+                                   chosen_start_.parent_path()));
+  const int64_t evaluated = job_.config.loop.evaluation.never ? 0 : divide_up(validation.row_count(), job_.global_batch_size());
+  std::vector<int64_t> missing;
+  for (int64_t batch = -evaluated; batch <= std::min(schedule_.total_steps(), batches_.steps_per_epoch()); ++batch)
+    if (batch != 0 && !reference_->has(batch)) missing.push_back(batch);
+  return missing;
+}
+
+bool TrainingRun::score_reference(const std::vector<int64_t>& batches) {
+  const PhaseScope evaluating(Phase::evaluating);
+  log::info("Scoring {} batches with the reference, which is the model as it was before the first step", batches.size());
+  Progress progress("Scoring the reference", Progress::Unit::count, std::ssize(batches));
+  int64_t done = 0;
+  for (; done < std::ssize(batches) && !must_stop(); progress.update(++done)) {
+    const int64_t batch = batches[done];
+    const Split& data = batch > 0 ? inputs_.data.train : inputs_.data.validation;
+    reference_->add(batch, learner_->score_for_reference(data, batch > 0 ? batches_.rows_of(batch) : rows_of_batch(data, job_.global_batch_size(), -1 - batch)));
+  }
+  reference_->sync();
+  rank_->let_go_of_weights();
+  return done == std::ssize(batches);
+}
+
+bool TrainingRun::start() {
+  activity.phase = Phase::loading;
+  // A run that has been made longer may need more of its reference, before its own weights take that one's place.
+  const std::vector<int64_t> unscored = batches_without_reference();
+  if (!unscored.empty()) {
+    load_initial(false);
+    if (!score_reference(unscored)) {
+      manifest_.position.step = activity.step;
+      return false;
+    }
+  }
   if (const std::optional<Resumed> resumed =
           request_.relay ? take_relay()
                          : resume(TrainedState(*rank_, learner_->optimizer()), folder_.get(), chosen_start_)) {
@@ -212,10 +263,10 @@ void TrainingRun::start() {
               position.step, schedule_.total_steps());
     if (position.total_steps != schedule_.total_steps())
       log::info("The run had {} steps: the learning rate now follows the longer schedule", position.total_steps);
-  } else {
-    load_shards(*rank_, true, initial);
+    if (unscored.empty()) load_initial(true);
+  } else if (unscored.empty()) {
+    load_initial(false);
   }
-  load_shards(*rank_, false, initial);
   world_.on_first([&] {
     metrics_.emplace(job_.config.output_dir, manifest_.position.step, job_.config.loop.use_tensorboard,
                      manifest_.position.owes_evaluation);
@@ -225,12 +276,12 @@ void TrainingRun::start() {
                  SaveTarget{folder_.get(), metrics_ ? &*metrics_ : nullptr, std::move(inputs_.attachments),
                             recovery_saves_kept_, request_.is_supervised, request_.relay ? request_.relay->id : ""});
   activity.phase = Phase::training;
+  return true;
 }
 
 ExitStatus TrainingRun::train() {
   try {
-    start();
-    const ExitStatus status = run_steps();
+    const ExitStatus status = start() ? run_steps() : ExitStatus::stopped;
     if (profiler_) profiler_->finish();
     activity.phase = status == ExitStatus::done ? Phase::finishing : Phase::saving;
     if (status == ExitStatus::done) world_.on_first([&] { write_final(); });
@@ -314,7 +365,7 @@ double TrainingRun::take_step(Progress& progress) {
   if (!world_.is_first()) return result.loss;
 
   const std::string detail =
-      fmt::format("loss {:.4f}, {:.0f} tokens/s", result.loss, static_cast<double>(result.tokens) / seconds);
+      fmt::format("loss {:.4f}{}, {:.0f} tokens/s", result.loss, accuracy_of(result.rewards), static_cast<double>(result.tokens) / seconds);
   if (!schedule_.logs(step)) {
     progress.update(step, detail);
     return result.loss;
@@ -322,7 +373,7 @@ double TrainingRun::take_step(Progress& progress) {
   progress.report(step, detail);
   metrics_->add_step({step, schedule_.epoch(step), result.loss, result.token_accuracy, result.gradient_norm, rate,
                       result.tokens, seconds, world_.size(), scale.dynamic ? std::optional(scale.value) : std::nullopt,
-                      waited, result.model_flops, result.routing.router_loss, result.routing.busiest_expert_share});
+                      waited, result.model_flops, result.routing.router_loss, result.routing.busiest_expert_share, result.rewards});
   return result.loss;
 }
 
@@ -341,18 +392,19 @@ bool TrainingRun::evaluate() {
   position.owes_evaluation = false;
   if (inputs_.data.validation.row_count() == 0) return true;
   const PhaseScope evaluating(Phase::evaluating);
-  const std::optional<double> loss = learner_->evaluate(inputs_.data.validation, [&] { return must_stop(); });
-  if (!loss) {
+  const std::optional<Evaluation> found = learner_->evaluate(inputs_.data.validation, [&] { return must_stop(); });
+  if (!found) {
     position.owes_evaluation = true;
     return false;
   }
-  log::info("Evaluation loss at step {}: {:.4f}", position.step, *loss);
-  if (metrics_) metrics_->add_evaluation(position.step, *loss);
+  const double loss = found->loss;
+  log::info("Evaluation loss at step {}: {:.4f}{}", position.step, loss, accuracy_of(found->rewards));
+  if (metrics_) metrics_->add_evaluation(position.step, loss, found->rewards);
   if (position.step == 0) return true;  // the model as it came is no candidate for the best
   ++position.evaluations_since_best;
-  if (!std::isfinite(*loss)) return true;
+  if (!std::isfinite(loss)) return true;
   position.eval_loss = loss;
-  if (position.best_eval_loss && *loss >= *position.best_eval_loss) return true;
+  if (position.best_eval_loss && loss >= *position.best_eval_loss) return true;
   position.best_eval_loss = loss;
   position.evaluations_since_best = 0;
   return true;

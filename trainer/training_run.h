@@ -36,7 +36,10 @@ class TrainingRun {
   void announce() const;
   void open_device();
   std::optional<Resumed> take_relay();
-  void start();
+  void load_initial(bool only_frozen);
+  std::vector<int64_t> batches_without_reference();
+  bool score_reference(const std::vector<int64_t>& batches);  // false if a stop has interrupted it
+  bool start();                                               // likewise
   ExitStatus run_steps();
   bool must_stop();
   bool may_relay() const;
@@ -68,6 +71,7 @@ class TrainingRun {
   std::unique_ptr<Device> device_;
   std::optional<profile::Profiler> profiler_;
   std::optional<RankState> rank_;
+  std::optional<ReferenceScores> reference_;
   std::optional<Learner> learner_;
   std::optional<Saver> saver_;
   std::optional<IdleStop> idle_stop_;

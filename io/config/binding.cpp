@@ -2,6 +2,7 @@
 
 #include <glob.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "io/error.h"
@@ -36,6 +37,27 @@ std::string read_template(const Value& value) {
 }
 
 }  // namespace
+
+bool is_neutral(const Value& value, std::string_view words) {
+  if (value.is(Value::Kind::scalar)) return is_one_of(value, words);
+  if (std::ranges::any_of(value.items,
+                          [](const Value& item) { return item.key == "enabled" && is_one_of(item, "false"); }))
+    return true;
+  return std::ranges::all_of(value.items, [](const Value& item) { return item.is(Value::Kind::null); });
+}
+
+Binding or_neutral(Binding binding, std::string_view words) {
+  binding.read = [read = binding.read, words](const Value& value) {
+    if (!is_neutral(value, words)) read(value);
+  };
+  return binding;
+}
+
+Binding new_flag(bool& member) {
+  Binding binding = held_in(member, flag());
+  binding.write = [&member] { return member ? "true" : ""; };
+  return or_neutral(binding);
+}
 
 Codec<bool> flag() {
   return {read_flag, [](bool value) { return value ? "true" : "false"; }, "true, false"};

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <initializer_list>
+#include <limits>
 
 #include "io/config/scalars.h"
 
@@ -62,11 +63,25 @@ Binding listed_in(std::vector<T>& member, const Codec<T>& codec, std::string_vie
   return {read, write, (when_empty == "auto" ? "auto, " : "") + codec.form + ", or a list"};
 }
 
+// Whether a value asks for nothing: it is one of the space-separated `words`, or holds nothing.
+bool is_neutral(const Value& value, std::string_view words = "false");
+
+// For a key that older releases accepted only with such a value. That value still leaves the setting unset.
+Binding or_neutral(Binding binding, std::string_view words = "false");
+
+// A flag that is written only when it is true, so that the settings of a run that began without its key still match.
+Binding new_flag(bool& member);
+
 struct Range {
   double lowest;
   double highest;
   std::string_view words;
 };
+
+constexpr Range positive{std::numeric_limits<double>::min(), 1e9, "above 0"};
+constexpr Range not_negative{0, 1e30, "of at least 0"};
+constexpr Range share{0, 1, "from 0 to 1"};
+constexpr Range below_one{0, 1 - 1e-12, "from 0 to below 1"};
 
 Codec<bool> flag();
 Codec<int64_t> integer(int64_t lowest, int64_t highest = 1'000'000'000);

@@ -27,12 +27,16 @@ struct PromptFormat {
   std::string field_output;
   std::string format;
   std::string no_input_format;
+  // For preference data.
+  std::string field_prompt, field_chosen, field_rejected, field_completion, field_label;
+  std::string prompt_format, chosen_format, rejected_format, completion_format;
 
   bool operator==(const PromptFormat&) const = default;
 };
 
 struct DatasetConfig {
-  enum class Type { pretokenized, chat_template, sharegpt, alpaca, dolly, completion, custom };
+  // With `rl`, a data set that has no type holds TRL's records, and not tokens. The last two types are only for `rl`.
+  enum class Type { pretokenized, chat_template, sharegpt, alpaca, dolly, completion, custom, chatml, llama3 };
   enum class FileType { json, csv, parquet, text, arrow };
   // Which end-of-turn tokens are trained: those of the trained turns, all, only the last one, or none.
   enum class TrainOnEos { turn, all, last, none };
@@ -66,6 +70,11 @@ struct DatasetConfig {
   std::string field_thinking;
   std::string template_thinking_key;
   std::optional<bool> split_thinking;  // it is never false
+  std::string variant;                 // of a type of preference data, such as the `ultra` of `chatml.ultra`
+  std::string field_chosen, field_rejected;
+  bool trains_last_turn = false;  // and no other
+  std::optional<double> weight;   // the share of the records that is used; it is below 1
+  std::optional<int64_t> shards, shard_index;
 
   bool operator==(const DatasetConfig&) const = default;
 };
@@ -81,7 +90,12 @@ struct TokenChanges {
   bool operator==(const TokenChanges&) const = default;
 };
 
+// Axolotl's `rl`.
+enum class Preference { dpo, ipo, orpo, simpo, kto };
+
 struct DataConfig {
+  enum class Excess { drop, truncate, raise };  // what happens to a sample that is longer than sequence_len
+
   std::vector<DatasetConfig> datasets;
   int64_t sequence_len = 512;
   bool sample_packing = false;
@@ -98,11 +112,37 @@ struct DataConfig {
   Rules rules = Rules::current;
   std::vector<std::string> eot_tokens;
   std::string chat_template_kwargs;  // a JSON object, or empty
+  std::optional<Preference> preference;  // empty for supervised training
+  bool deduplicates = false;
+  bool packs_in_order = false;
+  int64_t min_sample_len = 0;
+  Excess excess = Excess::drop;
+  std::string default_system_message;
 
+  // A pair is never split between rows, and each of its two samples may have sequence_len tokens.
+  bool has_pairs() const { return preference && preference != Preference::kto; }
+  int64_t row_tokens() const { return has_pairs() ? 2 * sequence_len : sequence_len; }
   bool has_validation() const { return val_set_size > 0 || !test_datasets.empty(); }
 
   bool operator==(const DataConfig&) const = default;
 };
+
+// The settings of a preference objective. What is empty has TRL's default.
+struct PreferenceConfig {
+  enum class Loss { sigmoid, sigmoid_norm, hinge, ipo, robust, apo_zero, apo_down, sft };
+
+  std::optional<double> beta;
+  std::vector<Loss> losses;  // DPO's terms
+  std::vector<double> loss_weights;
+  std::optional<double> label_smoothing;
+  std::optional<double> simpo_gamma, cpo_alpha;
+  std::optional<double> desirable_weight, undesirable_weight;
+
+  bool operator==(const PreferenceConfig&) const = default;
+};
+
+// Regular expressions for the ends of modules' names, each with a value. The first that matches counts.
+using ModulePatterns = std::vector<std::pair<std::string, double>>;
 
 struct LoraConfig {
   int64_t rank = 0;
@@ -115,13 +155,30 @@ struct LoraConfig {
   std::string start_from;                   // lora_model_dir: a folder or a name on the hub
   // Ends of parameter names, such as mlp.experts.down_proj.
   std::vector<std::string> target_parameters;
+  bool has_magnitudes = false;  // DoRA
+  ModulePatterns rank_patterns, alpha_patterns;
+  std::vector<int64_t> layers;  // whose modules are adapted; empty is all
+  // The rows that are trained, by the end of the embedding's or the head's name. "" stands for the embedding.
+  std::map<std::string, std::vector<int64_t>> trained_tokens;
 
   bool operator==(const LoraConfig&) const = default;
 };
 
 struct OptimizerConfig {
-  enum class Kind { adamw, adamw_8bit, adafactor };
-  enum class Schedule { constant, constant_with_warmup, linear, cosine };
+  enum class Kind { adamw, adamw_8bit, adafactor, adamw_4bit };
+  enum class Schedule { constant, constant_with_warmup, linear, cosine, warmup_stable_decay };
+  // The arguments of transformers' warm-up, stable, decay schedule.
+  struct Phases {
+    enum class Curve { linear, cosine, root };
+
+    int64_t decay_steps = 0;
+    std::optional<int64_t> stable_steps;  // empty is all that the other two leave
+    Curve warmup = Curve::linear;
+    Curve decay = Curve::cosine;
+    double min_lr_ratio = 0;
+
+    bool operator==(const Phases&) const = default;
+  };
 
   Kind kind = Kind::adamw;
   std::optional<double> learning_rate;  // only `train` needs it
@@ -138,6 +195,9 @@ struct OptimizerConfig {
   enum class Warmup { deepspeed_linear, deepspeed_log };
   std::optional<Warmup> warmup_type;
   std::optional<double> warmup_min_lr;
+  std::optional<double> cosine_constant_lr_ratio;
+  std::optional<Phases> phases;
+  std::optional<double> loraplus_lr_ratio, embedding_lr, embedding_lr_scale;
 
   bool operator==(const OptimizerConfig&) const = default;
 };
@@ -279,9 +339,20 @@ struct Config {
   std::string model_overrides;                   // `model_config`: a JSON object, or empty
   std::vector<std::string> unfrozen_parameters;  // as Axolotl writes them; empty trains all the weights
   std::optional<bool> rounds_vocabulary;         // resize_token_embeddings_to_32x; it is never false
+  PreferenceConfig preference;                   // for data.preference
+  std::optional<double> neftune_noise_alpha;
+
+  // That of the adapters, in training. Preference training has none, as in TRL.
+  double dropout() const { return lora && !data.preference ? lora->dropout : 0; }
 
   bool operator==(const Config&) const = default;
 };
+
+// Whether the objective compares the model with itself as it was at the start.
+inline bool needs_reference(const Config& config) {
+  const std::optional<Preference> kind = config.data.preference;
+  return kind && kind != Preference::orpo && kind != Preference::simpo;
+}
 
 // What a command needs of a config: `plan` does without data and a learning rate, and `prepare` without the latter.
 enum class ConfigUse { plan, prepare, train };

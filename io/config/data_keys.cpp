@@ -1,6 +1,6 @@
 // The keys that say what the data is, and how it becomes tokens. One that affects the result writes nothing while it
 // has its default, unless it always has, so that the settings of an older checkpoint still match.
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -14,7 +14,7 @@ using enum Role;
 using Kind = Value::Kind;
 using Type = DatasetConfig::Type;
 
-constexpr std::array<std::pair<std::string_view, std::string PromptFormat::*>, 8> prompt_members{{
+constexpr std::array<std::pair<std::string_view, std::string PromptFormat::*>, 17> prompt_members{{
     {"system_prompt", &PromptFormat::system_prompt},
     {"system_format", &PromptFormat::system_format},
     {"field_system", &PromptFormat::field_system},
@@ -23,6 +23,15 @@ constexpr std::array<std::pair<std::string_view, std::string PromptFormat::*>, 8
     {"field_output", &PromptFormat::field_output},
     {"format", &PromptFormat::format},
     {"no_input_format", &PromptFormat::no_input_format},
+    {"field_prompt", &PromptFormat::field_prompt},
+    {"field_chosen", &PromptFormat::field_chosen},
+    {"field_rejected", &PromptFormat::field_rejected},
+    {"field_completion", &PromptFormat::field_completion},
+    {"field_label", &PromptFormat::field_label},
+    {"prompt_format", &PromptFormat::prompt_format},
+    {"chosen_format", &PromptFormat::chosen_format},
+    {"rejected_format", &PromptFormat::rejected_format},
+    {"completion_format", &PromptFormat::completion_format},
 }};
 
 // A mapping on one line, from values that are YAML already.
@@ -41,20 +50,51 @@ PromptFormat read_prompt(const Value& mapping) {
     if (member == prompt_members.end())
       throw BadValue(
           fmt::format("`{:.60}` is not one of system_prompt, system_format, field_system, field_instruction, "
-                      "field_input, field_output, format and no_input_format.",
+                      "field_input, field_output, format and no_input_format; nor of those in "
+                      "docs/preferences.md.",
                       item.key));
     prompt.*member->second = read_string(item);
   }
   return prompt;
 }
 
+struct PreferenceType {
+  std::string_view name;
+  Type type;
+  std::string_view variants;
+};
+
+constexpr std::string_view fixed_variants = "default argilla argilla_chat icr intel prompt_pairs ultra";
+constexpr auto preference_types = std::to_array<PreferenceType>({
+    {"chat_template", Type::chat_template, "default argilla argilla_chat"},
+    {"chatml", Type::chatml, fixed_variants},
+    {"llama3", Type::llama3, fixed_variants},
+    {"passthrough", Type::pretokenized, "default"},
+});
+
+// Returns whether the value names a type of preference data, such as `chatml.ultra`.
+bool read_preference_type(const Value& value, DatasetConfig& set) {
+  const std::string text = lower_case(value.text);
+  const size_t dot = text.find('.');
+  const auto* found = std::ranges::find(preference_types, text.substr(0, dot), &PreferenceType::name);
+  if (found == preference_types.end() || text == "chat_template") return false;
+  set.type = found->type;
+  set.variant = dot == std::string::npos ? "default" : text.substr(dot + 1);
+  if (std::ranges::count(words_of(found->variants), set.variant) == 0)
+    reject(value, fmt::format("`{}.` and then one of {}", found->name, fmt::join(words_of(found->variants), ", ")));
+  return true;
+}
+
 Binding dataset_type(DatasetConfig& set) {
   const Codec<int> named = choice_by_index({"chat_template", "sharegpt", "alpaca", "dolly", "completion"});
   const auto read = [&set, named](const Value& value) {
+    if (read_preference_type(value, set)) return;
     if (value.is(Kind::mapping)) set.prompt = read_prompt(value);
     set.type = value.is(Kind::mapping) ? Type::custom : static_cast<Type>(1 + named.read(value));
   };
   const auto write = [&set, named] {
+    if (!set.variant.empty())
+      return fmt::format("{}.{}", std::ranges::find(preference_types, set.type, &PreferenceType::type)->name, set.variant);
     if (set.type == Type::pretokenized) return std::string();
     if (set.type != Type::custom) return named.write(static_cast<int>(set.type) - 1);
     std::map<std::string, std::string> pairs;
@@ -62,7 +102,7 @@ Binding dataset_type(DatasetConfig& set) {
       if (!(set.prompt.*member).empty()) pairs[std::string(name)] = write_string(set.prompt.*member);
     return pairs.empty() ? "{}" : flow(pairs);
   };
-  return {read, write, named.form + ", or a mapping with a `format`"};
+  return {read, write, named.form + ", a mapping with a `format`, or a type of [preference data](preferences.md#data)"};
 }
 
 // Whether there is such a template is for the data's preparation to say.
@@ -134,6 +174,14 @@ Binding special_tokens(TokenChanges& changes) {
   return {read, write, "mapping like `{pad_token: </s>}`"};
 }
 
+// It writes nothing while the member has its default, which is 0 or the first of an enumeration.
+template <typename T>
+Binding unless_default(T& member, const Codec<T>& codec) {
+  Binding binding = held_in(member, codec);
+  binding.write = [&member, write = codec.write] { return member == T() ? "" : write(member); };
+  return binding;
+}
+
 // The data's own fingerprint covers the keys that say where it is.
 void add_source_keys(Keys& keys, DatasetConfig& set) {
   add(keys, "path", honoured, held_in(set.path, data_path()),
@@ -145,6 +193,11 @@ void add_source_keys(Keys& keys, DatasetConfig& set) {
   add(keys, "name", honoured, held_in(set.name, text()), "The subset of a data set that has several.");
   add(keys, "revision", honoured, held_in(set.revision, text()), "Its branch, tag or commit on the hub.");
   add(keys, "split", honoured, held_in(set.split, text()), "Such as `train`, or `train[:20%]`.");
+  add(keys, "shards", result, or_neutral(held_in(set.shards, integer(1)), "1"),
+      "Deals the records into this many equal parts, by the seed, and uses one.");
+  add(keys, "shards_idx", result, held_in(set.shard_index, integer(0)), "That part, counted from 0.");
+  add(keys, "weight", result, or_neutral(held_in(set.weight, number({positive.lowest, 1, "above 0, up to 1"})), "1"),
+      "Uses only this share of the records, chosen by the seed.");
 }
 
 Keys dataset_keys(DatasetConfig& set) {
@@ -153,6 +206,8 @@ Keys dataset_keys(DatasetConfig& set) {
   add(keys, "type", result, dataset_type(set), "Without one, records hold `input_ids` and `labels`.");
   add(keys, "field", result, held_in(set.field, text()), "The field with a completion's text, in place of `text`.");
   add(keys, "field_messages", result, held_in(set.field_messages, text()), "The field with a record's turns.");
+  add(keys, "field_chosen", result, held_in(set.field_chosen, text()), "The field with a pair's better answer.");
+  add(keys, "field_rejected", result, held_in(set.field_rejected, text()), "The field with its worse one.");
   add(keys, "field_tools", result, held_in(set.field_tools, text()), "The field with its tools.");
   add(keys, "message_field_role message_property_mappings.role", result, held_in(set.message_field_role, text()),
       "The field with a turn's speaker.");
@@ -178,6 +233,8 @@ Keys dataset_keys(DatasetConfig& set) {
       "The field with a conversation's system prompt, in place of `system`.");
   add(keys, "roles", result, roles(set.role_of), "What the records call each role.");
   add(keys, "roles_to_train", result, listed_in(set.roles_to_train, text(), "[]"), "Whose turns are learnt.");
+  add(keys, "turns_to_train", result, unless_default(set.trains_last_turn, choice<bool>({"all", "last"})),
+      "`last` learns only the last of those turns in each conversation.");
   add(keys, "train_on_eos", result, held_in(set.train_on_eos, choice<TrainOnEos>({"turn", "all", "last", "none"})),
       "Which end-of-turn tokens are learnt.");
   add(keys, "train_on_eot", result, held_in(set.train_on_eot, choice<TrainOnEos>({"turn", "all", "last", "none"})),
@@ -200,7 +257,16 @@ void add_data_keys(Keys& keys, Draft& draft) {
   add_list(keys, "test_datasets", data.test_datasets, dataset_keys, "What to evaluate on, with the same keys.");
   add(keys, "sequence_len", result, held_in(data.sequence_len, integer(2)),
       "Tokens a row. Longer samples are dropped, and longer completions cut into several.");
+  add(keys, "excess_length_strategy", result,
+      or_neutral(unless_default(data.excess, choice<DataConfig::Excess>({"drop", "truncate", "raise"})), "drop"),
+      "`truncate` keeps the start of a longer sample, and `raise` refuses the data.");
+  add(keys, "min_sample_len", result, or_neutral(unless_default(data.min_sample_len, integer(0))),
+      "Drops the samples that have fewer tokens.");
+  add(keys, "dataset_exact_deduplication", result, new_flag(data.deduplicates),
+      "Drops a sample whose tokens and labels are those of an earlier one, in any data set.");
   add(keys, "sample_packing", result, held_in(data.sample_packing, flag()), "Fills each row with several samples.");
+  add(keys, "sample_packing_sequentially", result, new_flag(data.packs_in_order),
+      "Packs the samples in file order. The rows are still shuffled.");
   add(keys, "eval_sample_packing", honoured, held_in(data.eval_sample_packing, flag()),
       "The same for evaluation. Follows `sample_packing`.");
   add(keys, "shuffle shuffle_merged_datasets", result, held_in(data.shuffle, flag()), "False keeps file order.");
@@ -212,6 +278,8 @@ void add_data_keys(Keys& keys, Draft& draft) {
       "Replaces the model's own template.");
   add(keys, "chat_template_kwargs", result, held_in(data.chat_template_kwargs, free_mapping()),
       "Variables for the template, such as `{enable_thinking: false}`.");
+  add(keys, "default_system_message", result, or_neutral(held_in(data.default_system_message, text())),
+      "The system turn of each conversation that has none.");
   add(keys, "eot_tokens", result, listed_in(data.eot_tokens, text(), ""),
       "Tokens that end a turn, beside those found in the template. Each must be one token.");
   add(keys, "special_tokens", result, special_tokens(data.tokens), "Sets them, and adds those that are new.");

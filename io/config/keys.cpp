@@ -7,12 +7,6 @@ namespace {
 
 using enum Role;
 
-constexpr double tiny = std::numeric_limits<double>::min();
-constexpr Range positive{tiny, 1e9, "above 0"};
-constexpr Range not_negative{0, 1e30, "of at least 0"};
-constexpr Range share{0, 1, "from 0 to 1"};
-constexpr Range below_one{0, 1 - 1e-12, "from 0 to below 1"};
-
 Keys node_group_keys(NodeGroup& group) {
   Keys keys;
   add(keys, "count", honoured, held_in(group.count, integer(1, 100'000)), "Nodes of this kind.");
@@ -39,6 +33,8 @@ void add_model_keys(Keys& keys, Draft& draft) {
       "Grows the embedding and the head to the tokenizer's size, rounded up to a multiple of 32.");
   add(keys, "unfrozen_parameters", result, listed_in(config.unfrozen_parameters, text(), ""),
       "Trains only the tensors whose names start with one of these patterns. Not for an adapter.");
+  add(keys, "neftune_noise_alpha", result, or_neutral(held_in(config.neftune_noise_alpha, number(positive)), "false 0"),
+      "Adds uniform noise to the embeddings in training, of up to this over the root of a sample's size.");
   add(keys, "output_dir", honoured, held_in(config.output_dir, output_path()), "The run's folder.");
   add(keys, "seed", result, held_in(config.seed, integer(0, std::numeric_limits<int64_t>::max())),
       "Fixes the order of the data and every random draw.");
@@ -53,72 +49,6 @@ void add_model_keys(Keys& keys, Draft& draft) {
   add(keys, "bfloat16", honoured, held_in(draft.bfloat16, flag()), "True is `bf16: true`.");
   add(keys, "float16", honoured, held_in(draft.float16, flag()), "True is `fp16: true`.");
   add(keys, "float32", honoured, held_in(draft.float32, flag()), "True is `bf16: false`.");
-}
-
-void add_adapter_keys(Keys& keys, Draft& draft) {
-  LoraConfig& lora = draft.lora;
-  add(keys, "adapter", result, held_in(draft.adapter, choice<Adapter>({"lora", "qlora"})),
-      "Without one, all the weights are trained. `qlora` is `lora` with `load_in_4bit`.");
-  add(keys, "load_in_4bit", result, held_in(draft.load_in_4bit, flag()), "Frozen weights in NF4. Needs an adapter.");
-  add(keys, "load_in_8bit", result, held_in(draft.load_in_8bit, flag()), "Frozen weights in int8. Needs an adapter.");
-  add(keys, "quantize_moe_experts", no_effect, held_in(draft.quantize_moe_experts, flag()),
-      "`load_in_4bit` and `load_in_8bit` always cover the experts. The notice says so if this is false.");
-  add(keys, "lora_r", result, held_in(draft.lora_rank, integer(1, 1 << 20)), "The adapter's rank.");
-  add(keys, "lora_alpha", result, held_in(draft.lora_alpha, number(positive)), "Its scale is alpha / rank.");
-  add(keys, "lora_dropout", result, held_in(lora.dropout, number(below_one)), "Dropout on its input.");
-  add(keys, "peft_use_rslora", result, held_in(lora.rank_stabilized, flag()), "Scales by alpha / sqrt(rank).");
-  add(keys, "lora_target_linear", result, held_in(lora.target_linear, flag()),
-      "Adapts every projection in the blocks.");
-  add(keys, "lora_target_modules", result, listed_in(lora.target_modules, text(), ""),
-      "The ends of module names, such as `q_proj`; a regular expression for whole names; or `all-linear`.");
-  add(keys, "lora_target_parameters", result, listed_in(lora.target_parameters, text(), ""),
-      "The ends of the names of experts' weights, such as `mlp.experts.gate_up_proj`. Not with `lora_dropout`.");
-  add(keys, "lora_modules_to_save", result, listed_in(lora.saved_modules, text(), ""),
-      "Modules that are trained whole: the embedding, the head or norms.");
-  add(keys, "lora_model_dir", result, held_in(lora.start_from, folder_or_hub_name()),
-      "An adapter to start from. It supplies the rank, alpha and targets that are unset.");
-}
-
-// Since transformers 5, a fraction is a share of all the steps.
-Binding warmup_length(Draft& draft) {
-  const Codec<double> codec = count_or_share();
-  std::optional<int64_t>& steps = draft.config.optimizer.warmup_steps;
-  const auto read = [&draft, &steps, codec](const Value& value) {
-    const double length = codec.read(value);
-    steps = static_cast<int64_t>(length);
-    draft.warmup_share = length < 1 ? length : 0;
-  };
-  const auto write = [&draft, &steps, codec] {
-    if (draft.warmup_share > 0) return codec.write(draft.warmup_share);
-    return steps ? std::to_string(*steps) : "";
-  };
-  return {read, write, codec.form};
-}
-
-void add_optimizer_keys(Keys& keys, Draft& draft) {
-  OptimizerConfig& optimizer = draft.config.optimizer;
-  const auto kinds = choice<OptimizerConfig::Kind>(
-      {"adamw_torch adamw adamw_torch_fused adamw_hf adamw_apex_fused adamw_torch_xla paged_adamw_32bit",
-       "adamw_bnb_8bit adamw_8bit paged_adamw_8bit adamw_torch_8bit", "adafactor"});
-  const auto schedules = choice<OptimizerConfig::Schedule>({"constant", "constant_with_warmup", "linear", "cosine"});
-  add(keys, "optimizer", result, held_in(optimizer.kind, kinds),
-      "AdamW's other names, fused, paged and 8-bit, are accepted too.");
-  add(keys, "learning_rate", result, held_in(optimizer.learning_rate, number(not_negative)), "Required to train.");
-  add(keys, "adam_beta1", result, held_in(optimizer.beta1, number(below_one)), "Decay of AdamW's first moment.");
-  add(keys, "adam_beta2", result, held_in(optimizer.beta2, number(below_one)), "Decay of its second moment.");
-  add(keys, "adam_epsilon", result, held_in(optimizer.epsilon, number(positive)), "Added to its denominator.");
-  add(keys, "weight_decay", result, held_in(optimizer.weight_decay, number(not_negative)), "Decoupled, as in AdamW.");
-  add(keys, "max_grad_norm", result, held_in(optimizer.max_grad_norm, number(not_negative)), "0 doesn't clip.");
-  add(keys, "lr_scheduler", result, held_in(optimizer.schedule, schedules), "`constant` has no warm-up.");
-  add(keys, "cosine_min_lr_ratio", result, held_in(optimizer.cosine_min_lr_ratio, number(share)),
-      "Where `cosine` ends, as a share of the learning rate.");
-  add(keys, "warmup_steps", result, warmup_length(draft),
-      "The length of the warm-up. A share is taken for `warmup_ratio`.");
-  add(keys, "warmup_ratio", result, held_in(optimizer.warmup_ratio, number(share)), "Or its share of all the steps.");
-  add(keys, "warmup_type", result,
-      held_in(optimizer.warmup_type, choice<OptimizerConfig::Warmup>({"deepspeed_linear", "deepspeed_log"})),
-      "Follows DeepSpeed's WarmupLR, with `constant_with_warmup`, or WarmupDecayLR, with `linear`.");
-  add(keys, "warmup_min_lr", result, held_in(optimizer.warmup_min_lr, number(not_negative)), "Where those two start.");
 }
 
 // transformers' own argument may be true, for the newest checkpoint, which is what happens anyway.
@@ -255,6 +185,7 @@ std::vector<Key> key_table(Draft& draft) {
   add_model_keys(keys, draft);
   add_adapter_keys(keys, draft);
   add_data_keys(keys, draft);
+  add_preference_keys(keys, draft);
   add_optimizer_keys(keys, draft);
   add_loop_keys(keys, draft);
   add_tuning_keys(keys, draft.config.tuning, draft.config.hardware);

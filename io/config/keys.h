@@ -48,6 +48,8 @@ struct Draft {
   std::optional<Value> deepspeed;
   FsdpKeys fsdp;
   std::optional<int64_t> dp_shard_size, dp_replicate_size;
+  std::optional<double> orpo_alpha, rpo_alpha;
+  bool dpo_norm_loss = false;
 };
 
 enum class Role {
@@ -99,7 +101,10 @@ void add_other_keys(std::vector<Key>& keys, Scope scope);
 
 Codec<Offload> offload_places();
 
+void add_adapter_keys(Keys& keys, Draft& draft);
 void add_data_keys(Keys& keys, Draft& draft);
+void add_optimizer_keys(Keys& keys, Draft& draft);
+void add_preference_keys(Keys& keys, Draft& draft);
 
 // It goes on with the section `cluster`.
 void add_launch_keys(std::vector<Key>& keys, LaunchConfig& launch);

@@ -52,7 +52,8 @@ constexpr auto harmless = std::to_array<Harmless>({
      "Ballast packs and loads data in its own way."},
     {top,
      "use_wandb wandb_* use_mlflow mlflow_* hf_mlflow_log_artifacts use_comet comet_* use_trackio "
-     "trackio_* use_otel_metrics otel_* report_to include_tokens_per_second include_tkps logging_nan_inf_filter "
+     "trackio_* use_swanlab swanlab_* use_otel_metrics otel_* "
+     "report_to include_tokens_per_second include_tkps logging_nan_inf_filter "
      "profiler_steps profiler_steps_start debug",
      "Metrics go to metrics.jsonl, and to TensorBoard's files, which `wandb sync` uploads."},
     {top,
@@ -102,6 +103,10 @@ constexpr auto harmless = std::to_array<Harmless>({
      "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger tensorboard wandb "
      "csv_monitor comet checkpoint",
      "Metrics and checkpoints are Ballast's own."},
+    {top, "precompute_ref_log_probs rl_adapter_ref_model dpo_padding_free dpo_use_liger_kernel dpo_use_logits_to_keep "
+     "dpo_generate_during_eval",
+     "The reference is always scored once, before training, and pairs are never padded."},
+    {top, "peft_layers_pattern loraplus_lr_embedding", "Ballast knows the blocks, and puts no LoRA on an embedding."},
     {top, "strict", "Keys are always checked."},
     {dataset, "trust_remote_code preprocess_shards", "Ballast reads the file itself."},
 });
@@ -114,12 +119,9 @@ constexpr auto unsupported = std::to_array<Unsupported>({
      "Remove it, and put those files in the folder of `base_model`."},
     {top, "tokenizer_legacy", "Remove it: the model's tokenizer is used as it was saved.", ""},
     {top, "model_kwargs overrides_of_model_kwargs rope_scaling", "Put the change under `model_config`."},
-    {top, "peft_trainable_token_indices", "Train the whole embedding and head with `lora_modules_to_save`."},
     {top, "peft_ensure_weight_tying", "Remove it: `lora_modules_to_save` trains a tied embedding and head apart."},
     {top, "lisa_*", "Remove it to train all the weights, or use `unfrozen_parameters` or `adapter: lora`."},
-    {top,
-     "peft peft_use_dora peft_layers_to_transform peft_layers_pattern peft_layer_replication "
-     "lora_rank_pattern lora_alpha_pattern loraplus_lr_ratio loraplus_lr_embedding relora relora_* mixlora_*",
+    {top, "peft peft_layer_replication relora relora_* mixlora_*",
      "Remove it to train plain LoRA on `lora_target_modules`."},
     {top, "peft_init_lora_weights", "Remove it, or start from an adapter with `lora_model_dir`.", "true"},
     {top, "merge_lora", "Remove it, and after training run `ballast consolidate --merge`."},
@@ -131,24 +133,22 @@ constexpr auto unsupported = std::to_array<Unsupported>({
     {top, "expert_parallel_token_capacity", "Remove it: no token is dropped, whatever the routing."},
     {top, "fp8 fp8_*", "Use `bf16`."},
     {top, "pretraining_dataset streaming", "List files on disk under `datasets`."},
-    {top, "default_system_message", "Remove it, and put the change in the records or in `chat_template_jinja`."},
-    {top, "group_by_length curriculum_sampling sample_packing_sequentially shuffle_before_merging_datasets",
+    {top, "group_by_length curriculum_sampling shuffle_before_merging_datasets",
      "Remove it: `sample_packing` avoids padding, and `shuffle: false` keeps file order."},
-    {top, "dataset_exact_deduplication min_sample_len dataset_shard_num dataset_shard_idx",
-     "Remove it, and filter the data beforehand."},
-    {top, "excess_length_strategy", "Remove it to drop long samples, or raise `sequence_len`.", "drop"},
+    {top, "dataset_shard_num dataset_shard_idx", "Give each data set `shards` and `shards_idx`."},
     {top, "eval_sequence_len", "Use `sequence_len`, which evaluation follows."},
     {top, "dataloader_drop_last", "Remove it: an epoch's short last batch is trained."},
     {top, "batch_size", "Use `global_batch_size`, which counts the rows of all ranks."},
-    {top, "optim_args optim_target_modules embedding_lr embedding_lr_scale lr_groups adam_beta3 adam_epsilon2",
+    {top, "optim_args optim_target_modules lr_groups adam_beta3 adam_epsilon2",
      "Remove it, and use `learning_rate`, `adam_beta1`, `adam_beta2` and `adam_epsilon`."},
-    {top, "lr_scheduler_kwargs lr_quadratic_warmup cosine_constant_lr_ratio lr_div_factor jagged_restart_*",
+    {top, "lr_quadratic_warmup lr_div_factor jagged_restart_*",
      "Remove it, and use `lr_scheduler`, `warmup_steps` and `cosine_min_lr_ratio`."},
-    {top, "neftune_noise_alpha noisy_embedding_alpha", "Remove it; `lora_dropout` also regularises.", "false 0"},
+    {top, "noisy_embedding_alpha", "Use `neftune_noise_alpha`.", "false 0"},
+    {top, "trl dpo_* kto_* max_prompt_len", "Remove it. docs/preferences.md lists the settings of each objective."},
     {top,
-     "rl rl_beta trl dpo_* orpo_alpha kto_* reward_model process_reward_model use_dft use_eaft use_pose s2_attention "
-     "scaling_softmax reinit_weights trainer_cls",
-     "Remove it: Ballast does supervised fine-tuning of the model as it is."},
+     "reward_model process_reward_model use_dft use_eaft use_pose s2_attention scaling_softmax reinit_weights "
+     "trainer_cls",
+     "Remove it: Ballast trains the model as it is, on supervised data or on preferences."},
     {deepspeed, "optimizer.params.adam_w_mode optimizer.params.bias_correction", "Remove it to use AdamW.", "true"},
     {deepspeed, "optimizer.params.amsgrad", "Remove it to use AdamW."},
     {deepspeed, "zero_optimization.zero_quantized_*", "Remove it; `load_in_4bit` shrinks frozen weights."},
@@ -157,18 +157,9 @@ constexpr auto unsupported = std::to_array<Unsupported>({
      "autotuning "
      "tensor_parallel pipeline hybrid_engine",
      "Remove it. `bf16`, `sharding` and `elastic` are the nearest."},
-    {dataset, "shards shards_idx weight", "Remove it, and select the records beforehand.", "1"},
     {dataset, "field_human field_model input_format input_transform",
      "Remove it, and convert the records to `messages` for `type: chat_template`."},
 });
-
-bool is_neutral(const Value& value, std::string_view neutral) {
-  if (value.is(Kind::scalar)) return is_one_of(value, neutral);
-  if (std::ranges::any_of(value.items,
-                          [](const Value& item) { return item.key == "enabled" && is_one_of(item, "false"); }))
-    return true;
-  return std::ranges::all_of(value.items, [](const Value& item) { return item.is(Kind::null); });
-}
 
 Key refusal_of(const Unsupported& row) {
   const auto read = [row](const Value& value) {
@@ -180,11 +171,11 @@ Key refusal_of(const Unsupported& row) {
 
 void check_plugins(const Value& plugins) {
   if (!plugins.is(Kind::list)) reject(plugins, "a list");
-  constexpr std::array idle = {".LigerPlugin", ".CutCrossEntropyPlugin", ".KernelsPlugin", ".ExpertParallelPlugin"};
+  constexpr std::array idle = {".LigerPlugin", ".CutCrossEntropyPlugin", ".KernelsPlugin", ".ExpertParallelPlugin", ".SwanLabPlugin"};
   for (const Value& plugin : plugins.items) {
     if (std::ranges::any_of(idle, [&](const char* name) { return plugin.text.ends_with(name); })) continue;
     reject(plugin,
-           "only Liger, Cut Cross Entropy, Kernels and Expert Parallel, which leave the result as it is: no plugin is "
+           "only Liger, Cut Cross Entropy, Kernels, Expert Parallel and SwanLab, which leave the result as it is: no plugin is "
            "run");
   }
 }
@@ -224,7 +215,7 @@ struct Checked {
 
 constexpr auto checked = std::to_array<Checked>({
     {"plugins", check_plugins,
-     "Liger, Cut Cross Entropy, Kernels and Expert Parallel only choose kernels and places. Other plugins are "
+     "Liger, Cut Cross Entropy, Kernels, Expert Parallel and SwanLab don't change the result. Other plugins are "
      "refused."},
     {"model_quantization_config", check_stored_format,
      "MXFP4 weights are always expanded as they are loaded. Other values than `Mxfp4Config` are refused."},

@@ -30,6 +30,8 @@ void read_keys(const Value& root, const std::vector<Key>& keys, Reading& reading
 // Applies the rules that span several keys.
 Config resolve(Draft draft, ConfigUse use, Reading& reading);
 
+void resolve_preference(Draft& draft, Reading& reading);  // those of `rl`, for resolve()
+
 // The keys that resolve() turns into this config.
 Draft draft_of(const Config& config);
 

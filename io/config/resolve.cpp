@@ -131,6 +131,9 @@ std::optional<LoraConfig> lora_of(const Draft& draft, Reading& reading) {
   lora.alpha = draft.lora_alpha.value_or(0);
   if (std::erase(lora.target_modules, "all-linear") > 0) lora.target_linear = true;
   for (const std::string& target : lora.target_modules) check_regex(target, target, "lora_target_modules", reading);
+  for (const auto& [key, patterns] :
+       {std::pair("lora_rank_pattern", &lora.rank_patterns), {"lora_alpha_pattern", &lora.alpha_patterns}})
+    for (const auto& [pattern, value] : *patterns) check_regex(pattern, pattern, key, reading);
   if (!std::ranges::all_of(lora.saved_modules, is_module_name)) {
     reading.refuse("lora_modules_to_save", "takes names, not patterns. List them like `[embed_tokens, lm_head]`.");
   }
@@ -207,6 +210,36 @@ void resolve_loop(Draft& draft, Reading& reading) {
   }
 }
 
+void resolve_rates(Config& config, Reading& reading) {
+  OptimizerConfig& optimizer = config.optimizer;
+  if (optimizer.loraplus_lr_ratio && !config.lora) {
+    note_no_effect(reading, "loraplus_lr_ratio", "there is no adapter");
+    optimizer.loraplus_lr_ratio.reset();
+  }
+  if (optimizer.embedding_lr && optimizer.embedding_lr_scale)
+    (prevails(reading, "embedding_lr", "embedding_lr_scale") ? optimizer.embedding_lr_scale : optimizer.embedding_lr).reset();
+  if (optimizer.embedding_lr && optimizer.learning_rate == 0.0)
+    reading.refuse("embedding_lr", "needs a `learning_rate` above 0. To train only the embedding, use `unfrozen_parameters`.");
+  if (config.lora && config.lora->saved_modules.empty() && config.lora->trained_tokens.empty() && config.lora->start_from.empty())
+    note_no_effect(reading, optimizer.embedding_lr || optimizer.embedding_lr_scale ? "embedding_lr embedding_lr_scale" : "",
+                   "the adapter trains no embedding");
+}
+
+void resolve_phases(OptimizerConfig& optimizer, Reading& reading) {
+  using Schedule = OptimizerConfig::Schedule;
+  if (optimizer.cosine_constant_lr_ratio && (optimizer.schedule != Schedule::cosine || optimizer.cosine_min_lr_ratio == 0)) {
+    note_no_effect(reading, "cosine_constant_lr_ratio", "it needs `cosine` and a `cosine_min_lr_ratio`");
+    optimizer.cosine_constant_lr_ratio.reset();
+  }
+  const bool has_phases = optimizer.schedule == Schedule::warmup_stable_decay;
+  if (has_phases == optimizer.phases.has_value() || reading.wrong.contains("lr_scheduler_kwargs")) return;
+  if (has_phases) {
+    reading.refuse("lr_scheduler", "needs the length of its decay. Add `lr_scheduler_kwargs: {num_decay_steps: N}`.");
+  } else {
+    reading.refuse("lr_scheduler_kwargs", "is only for `lr_scheduler: warmup_stable_decay`. Set that, or remove it.");
+  }
+}
+
 void resolve_optimizer(Draft& draft, ConfigUse use, Reading& reading) {
   using Schedule = OptimizerConfig::Schedule;
   OptimizerConfig& optimizer = draft.config.optimizer;
@@ -236,6 +269,8 @@ void resolve_optimizer(Draft& draft, ConfigUse use, Reading& reading) {
   if (optimizer.warmup_type && optimizer.schedule != Schedule::linear &&
       optimizer.schedule != Schedule::constant_with_warmup)
     reading.refuse("warmup_type", "needs `lr_scheduler: linear` or `constant_with_warmup`. Set one, or remove it.");
+  resolve_rates(draft.config, reading);
+  resolve_phases(optimizer, reading);
   const OptimizerConfig usual;
   if (optimizer.kind == OptimizerConfig::Kind::adafactor &&
       (optimizer.beta1 != usual.beta1 || optimizer.beta2 != usual.beta2 || optimizer.epsilon != usual.epsilon)) {
@@ -304,6 +339,10 @@ void resolve_dataset(DatasetConfig& dataset, const DataConfig& data, const std::
   resolve_template(dataset.chat_template, dataset.chat_template_jinja, item, reading);
   if (dataset.drop_system_message == false) dataset.drop_system_message.reset();
   resolve_thinking(dataset, item, reading);
+  if (!dataset.shards && dataset.shard_index > 0) note_no_effect(reading, item + "shards_idx", "there are no `shards`");
+  if (!dataset.shards || dataset.shard_index == 0) dataset.shard_index.reset();
+  if (dataset.shard_index >= dataset.shards.value_or(1))
+    reading.refuse(item + "shards_idx", "must be below `shards`, as the parts are counted from 0.");
   if (dataset.chat_template != "tokenizer_default") return;
   if (!data.chat_template_jinja.empty() &&
       reading.place_of(item + "chat_template").layer() >= reading.place_of("chat_template_jinja").layer())
@@ -314,6 +353,10 @@ void resolve_dataset(DatasetConfig& dataset, const DataConfig& data, const std::
 void resolve_data(DataConfig& data, ConfigUse use, Reading& reading) {
   resolve_template(data.chat_template, data.chat_template_jinja, "", reading);
   if (data.chat_template == "tokenizer_default") data.chat_template.clear();
+  if (data.packs_in_order && !data.sample_packing && data.eval_sample_packing != true) {
+    note_no_effect(reading, "sample_packing_sequentially", "nothing is packed");
+    data.packs_in_order = false;
+  }
   if (use != ConfigUse::plan)
     require(reading, "datasets", "Add `datasets: [{path: chats.jsonl, type: chat_template}]`.");
   for (size_t index = 0; index < data.datasets.size(); ++index)
@@ -398,6 +441,7 @@ Config resolve(Draft draft, ConfigUse use, Reading& reading) {
   resolve_unfrozen(config, reading);
   if (config.rounds_vocabulary == false) config.rounds_vocabulary.reset();
   resolve_data(config.data, use, reading);
+  resolve_preference(draft, reading);
   resolve_optimizer(draft, use, reading);
   resolve_loop(draft, reading);
   resolve_parallel_sizes(draft, reading);

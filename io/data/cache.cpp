@@ -1,5 +1,6 @@
 #include "io/data/cache.h"
 
+#include <algorithm>
 #include <array>
 #include <limits>
 #include <stdexcept>
@@ -79,7 +80,7 @@ struct Split::View {
       throw Failure("the prepared data in {} is damaged. Run the same command, which prepares it again and goes on.",
                     text_of(mapping->path));
     }
-    return {both.first(length), both.last(length)};
+    return {both.first(length), both.last(length), number};
   }
 
   std::shared_ptr<const Mapping> mapping;
@@ -98,11 +99,22 @@ Sample Split::sample(int64_t index) const {
   return view_->sample(view_->samples[index]);
 }
 
+int64_t Split::index_of(const Sample& sample) const {
+  return std::ranges::lower_bound(view_->samples, sample.number) - view_->samples.begin();
+}
+
+Row halves_of(const Sample& stored) {
+  const auto& [ids, labels, number, answer_start] = stored;
+  const size_t edge = std::find(labels.begin() + 1, labels.end(), rejected_mark) - labels.begin();
+  if (edge == labels.size()) return {stored};
+  return {{ids.first(edge), labels.first(edge), number}, {ids.subspan(edge), labels.subspan(edge), number}};
+}
+
 Row Split::row(int64_t index) const {
   check_index(index, row_count());
   Row samples;
   for (int32_t at = view_->row_starts[index]; at < view_->row_starts[index + 1]; ++at) {
-    samples.push_back(view_->sample(view_->members[at]));
+    std::ranges::copy(halves_of(view_->sample(view_->members[at])), std::back_inserter(samples));
   }
   return samples;
 }

@@ -68,7 +68,8 @@ class ChatEncoder {
  public:
   ChatEncoder(DatasetConfig dataset, const DataConfig& data, ChatFormat format, Tokenizer tokenizer, int64_t vocab_size)
       : dataset_(std::move(dataset)),
-        sequence_len_(data.sequence_len),
+        default_system_(data.default_system_message),
+        sequence_len_(longest_kept(data)),
         vocab_size_(vocab_size),
         format_(std::move(format)),
         tokenizer_(std::move(tokenizer)),
@@ -81,6 +82,8 @@ class ChatEncoder {
   EncodedSample operator()(Fields& record, Account& account) const {
     Conversation conversation = read_conversation(record, dataset_, roles_, account);
     if (conversation.messages.empty()) return {};
+    add_default_system(conversation, default_system_);
+    if (dataset_.trains_last_turn) unmark_earlier_turns(conversation);
     const jinja::Rendered rendered = format_.render(conversation.messages, conversation.tools, false);
     if (const int64_t count = overlong_count({rendered.text}, tokenizer_, sequence_len_))
       return {.overlong_count = count};
@@ -108,6 +111,15 @@ class ChatEncoder {
   }
 
  private:
+  void unmark_earlier_turns(Conversation& conversation) const {
+    Marks* latest = nullptr;
+    for (size_t index = 0; index < conversation.marks.size(); ++index) {
+      if (!conversation.marks[index].trains_any(roles_.is_trained(conversation.messages[index]["role"]))) continue;
+      if (latest != nullptr) *latest = {.turn = false};
+      latest = &conversation.marks[index];
+    }
+  }
+
   std::string unknown_role_in(const Conversation& conversation) const {
     for (const Json& message : conversation.messages) {
       const auto& role = message["role"].get_ref<const std::string&>();
@@ -167,6 +179,7 @@ class ChatEncoder {
   }
 
   DatasetConfig dataset_;
+  std::string default_system_;
   int64_t sequence_len_;
   int64_t vocab_size_;
   ChatFormat format_;

@@ -43,8 +43,7 @@ void add_system_field(Fields& record, const DatasetConfig& dataset, Conversation
   if (dataset.type != DatasetConfig::Type::sharegpt && !account.corrects("make the system field the first turn"))
     return;
   if (!system->is_string()) throw InputError("the system field is of type {}. Make it a string.", system->type_name());
-  conversation.messages.insert(conversation.messages.begin(), Json{{"role", "system"}, {"content", *system}});
-  conversation.marks.emplace(conversation.marks.begin());
+  add_default_system(conversation, *system);
 }
 
 Json read_tools(Fields& record, const DatasetConfig& dataset, Account& account) {
@@ -61,6 +60,12 @@ Json read_tools(Fields& record, const DatasetConfig& dataset, Account& account) 
 }
 
 }  // namespace
+
+void add_default_system(Conversation& conversation, const std::string& text) {
+  if (text.empty() || starts_with_system(conversation)) return;
+  conversation.messages.insert(conversation.messages.begin(), Json{{"role", "system"}, {"content", text}});
+  conversation.marks.emplace(conversation.marks.begin());
+}
 
 Conversation read_conversation(Fields& record, const DatasetConfig& dataset, const Roles& roles, Account& account) {
   const std::string key = key_in(record.record(), dataset, &DatasetConfig::field_messages, {"conversations"});

@@ -17,6 +17,9 @@ struct Conversation {
 
 Conversation read_conversation(Fields& record, const DatasetConfig& dataset, const Roles& roles, Account& account);
 
+// Gives a conversation that has no system turn this one, unless it is empty.
+void add_default_system(Conversation& conversation, const std::string& text);
+
 inline bool holds_conversations(const DatasetConfig& dataset) {
   return dataset.type == DatasetConfig::Type::chat_template || dataset.type == DatasetConfig::Type::sharegpt;
 }

@@ -1,11 +1,16 @@
 #include "io/data/encoder.h"
 
 #include <algorithm>
+#include <limits>
 #include <nlohmann/json.hpp>
 
 #include "io/error.h"
 
 namespace ballast {
+
+int64_t longest_kept(const DataConfig& data) {
+  return data.excess == DataConfig::Excess::truncate ? std::numeric_limits<int32_t>::max() : data.sequence_len;
+}
 
 int64_t overlong_count(std::initializer_list<std::string_view> texts, const Tokenizer& tokenizer,
                        int64_t sequence_len) {

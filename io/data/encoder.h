@@ -24,8 +24,14 @@ struct EncodedSample {
   int64_t overlong_count = 0;                     // of a sample that is too long to keep
   std::function<void(const IdSink&)> plain_text;  // passes on ids that are all trained, and may be cut anywhere
 
+  // A record of preference data has no tokens of its own, but these: each is its prompt with one of its answers.
+  std::vector<EncodedSample> answers;
+
   int64_t length() const { return std::max(std::ssize(ids), overlong_count); }
 };
+
+// An encoder needn't give the tokens or the labels of a sample that has more than this many.
+int64_t longest_kept(const DataConfig& data);
 
 // The number of tokens in a large text, if that is certainly over `sequence_len`; otherwise 0.
 int64_t overlong_count(std::initializer_list<std::string_view> texts, const Tokenizer& tokenizer, int64_t sequence_len);
@@ -52,6 +58,10 @@ Encoder instruction_encoder(const DatasetConfig& dataset, const DataConfig& data
                             int64_t vocab_size);
 
 Encoder completion_encoder(const DatasetConfig& dataset, Rules rules, const Tokenizer& tokenizer, int64_t vocab_size);
+
+// For every type of data set in a run that has `rl`.
+Encoder preference_encoder(const DatasetConfig& dataset, const DataConfig& data, const fs::path& model_folder,
+                           const Tokenizer& tokenizer, int64_t vocab_size);
 
 // Refuses a token that the model has no embedding for.
 std::vector<int32_t> ids_of(std::span<const Token> tokens, const Tokenizer& tokenizer, int64_t vocab_size);

@@ -17,9 +17,12 @@ constexpr size_t flush_bytes = size_t{1} << 20;
 void write_lines(const Split& split, const File& file) {
   std::string text;
   for (int64_t index = 0; index < split.sample_count(); ++index) {
-    const Sample sample = split.sample(index);
-    text += fmt::format("{{\"input_ids\":[{}],\"labels\":[{}]}}\n", fmt::join(sample.ids, ","),
-                        fmt::join(sample.labels, ","));
+    for (const Sample& sample : halves_of(split.sample(index))) {
+      std::vector<int32_t> labels(sample.labels.begin(), sample.labels.end());
+      if (sample.is_rejected()) labels.front() = untrained_label;
+      text += fmt::format("{{\"input_ids\":[{}],\"labels\":[{}]{}}}\n", fmt::join(sample.ids, ","),
+                          fmt::join(labels, ","), sample.is_rejected() ? R"(,"rejected":true)" : "");
+    }
     if (text.size() < flush_bytes) continue;
     file.write(text);
     text.clear();
@@ -86,11 +89,15 @@ std::string show_samples(const PreparedData& data, const Config& config, const f
   const std::optional<Tokenizer> tokenizer = tokenizer_for_showing(config.data, model_folder);
   std::string shown = "Trained tokens are between ⟦ and ⟧.\n";
   for (int64_t index = 0; index < std::min(count, data.train.sample_count()); ++index) {
-    const Sample sample = data.train.sample(index);
-    const auto untrained = std::ranges::count(sample.labels.subspan(1), untrained_label);
-    shown +=
-        fmt::format("\n--- Sample {} of {}: {} tokens, {} trained\n{}", index + 1, data.train.sample_count(),
-                    sample.ids.size(), std::ssize(sample.ids) - 1 - untrained, show_sample(sample, tokenizer, colour));
+    for (const Sample& sample : halves_of(data.train.sample(index))) {
+      const auto untrained = std::ranges::count(sample.labels.subspan(1), untrained_label);
+      std::string verdict;
+      if (config.data.has_pairs()) verdict = sample.is_rejected() ? ", rejected" : ", chosen";
+      if (config.data.preference == Preference::kto) verdict = sample.is_rejected() ? ", undesirable" : ", desirable";
+      shown += fmt::format("\n--- {} {} of {}{}: {} tokens, {} trained\n{}", config.data.has_pairs() ? "Pair" : "Sample",
+                           index + 1, data.train.sample_count(), verdict, sample.ids.size(),
+                           std::ssize(sample.ids) - 1 - untrained, show_sample(sample, tokenizer, colour));
+    }
   }
   return shown;
 }

@@ -90,6 +90,14 @@ void keep_digits(Json& value, Account& account) {
   }
 }
 
+std::string text_in(Json& field, std::string_view key, Account& account) {
+  keep_digits(field, account);
+  if (field.is_string()) return std::move(field.get_ref<std::string&>());
+  if (field.is_null()) return "";
+  if (field.is_number() || field.is_binary()) return written(field);
+  throw InputError("`{}` is of type {}. Make it a string.", key, field.type_name());
+}
+
 std::string keys_of(const Json& object) {
   std::string keys;
   for (const auto& [key, value] : object.get_ref<const Json::object_t&>()) {

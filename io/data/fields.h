@@ -47,6 +47,9 @@ void unpack(Json& value, std::string_view name);
 // Only the first release rounded long integers, at any depth, and this does so for the runs that it began.
 void keep_digits(Json& value, Account& account);
 
+// Takes the text out of a field. Null is empty, because that is how a table's empty cell arrives.
+std::string text_in(Json& field, std::string_view key, Account& account);
+
 // For messages: "`prompt`, `answer`".
 std::string keys_of(const Json& object);
 

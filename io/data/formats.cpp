@@ -43,6 +43,14 @@ void add_format(Fingerprint& key, const DatasetConfig& dataset) {
   if (!dataset.field_thinking.empty()) key.add("field_thinking").add(dataset.field_thinking);
   if (!dataset.template_thinking_key.empty()) key.add("template_thinking_key").add(dataset.template_thinking_key);
   if (dataset.split_thinking) key.add("split_thinking");
+  if (dataset.trains_last_turn) key.add("turns_to_train");
+}
+
+void add_preference_format(Fingerprint& key, const DatasetConfig& dataset) {
+  const PromptFormat& own = dataset.prompt;
+  add_list(key, {dataset.variant, dataset.field_chosen, dataset.field_rejected, own.field_prompt, own.field_chosen,
+                 own.field_rejected, own.field_completion, own.field_label, own.prompt_format, own.chosen_format,
+                 own.rejected_format, own.completion_format});
 }
 
 // Those that are set, of the keys that only conversations use.
@@ -53,10 +61,13 @@ std::vector<std::string_view> chat_keys_of(const DatasetConfig& dataset) {
   if (!dataset.field_thinking.empty()) keys.emplace_back("field_thinking");
   if (!dataset.template_thinking_key.empty()) keys.emplace_back("template_thinking_key");
   if (dataset.split_thinking) keys.emplace_back("split_thinking");
+  if (dataset.trains_last_turn) keys.emplace_back("turns_to_train");
   return keys;
 }
 
-bool has_chat_keys(const DataConfig& data) { return !data.eot_tokens.empty() || !data.chat_template_kwargs.empty(); }
+bool has_chat_keys(const DataConfig& data) {
+  return !data.eot_tokens.empty() || !data.chat_template_kwargs.empty() || !data.default_system_message.empty();
+}
 
 // Gathers what review_chat_keys says. It names no paths, because the report is stored with the prepared data.
 class ChatKeyReview {
@@ -78,6 +89,7 @@ class ChatKeyReview {
       constexpr const char* idle = "\n`{}` has no effect on the data, because no data set holds conversations.";
       if (!data_.eot_tokens.empty()) lines += fmt::format(idle, "eot_tokens");
       if (!data_.chat_template_kwargs.empty()) lines += fmt::format(idle, "chat_template_kwargs");
+      if (!data_.default_system_message.empty()) lines += fmt::format(idle, "default_system_message");
     }
     for (const auto& [token, is_written] : written_)
       if (!is_written)
@@ -121,14 +133,15 @@ class ChatKeyReview {
 }  // namespace
 
 bool needs_tokenizer(const DataConfig& data) {
-  return std::ranges::any_of(data.datasets, holds_text) || std::ranges::any_of(data.test_datasets, holds_text);
+  return data.preference || std::ranges::any_of(data.datasets, holds_text) || std::ranges::any_of(data.test_datasets, holds_text);
 }
 
 std::vector<Encoder> encoders_for(const std::vector<DatasetConfig>& datasets, const DataConfig& data,
                                   const fs::path& model_folder, int64_t vocab_size) {
   std::optional<Tokenizer> tokenizer;
-  if (std::ranges::any_of(datasets, holds_text)) tokenizer = Tokenizer::of_model(model_folder, data.tokens);
+  if (data.preference || std::ranges::any_of(datasets, holds_text)) tokenizer = Tokenizer::of_model(model_folder, data.tokens);
   const auto encoder_for = [&](const DatasetConfig& dataset) {
+    if (data.preference) return preference_encoder(dataset, data, model_folder, *tokenizer, vocab_size);
     switch (dataset.type) {
       case Type::chat_template:
       case Type::sharegpt:
@@ -140,6 +153,8 @@ std::vector<Encoder> encoders_for(const std::vector<DatasetConfig>& datasets, co
       case Type::completion:
         return completion_encoder(dataset, data.rules, *tokenizer, vocab_size);
       case Type::pretokenized:
+      case Type::chatml:
+      case Type::llama3:
         break;
     }
     return pretokenized_encoder(vocab_size, data.rules);
@@ -155,10 +170,12 @@ void add_formats(Fingerprint& key, const DataConfig& data, const fs::path& model
     key.add(std::ssize(*datasets));
     for (const DatasetConfig& dataset : *datasets) {
       add_format(key, dataset);
+      if (data.preference) add_preference_format(key.add(static_cast<int64_t>(*data.preference)), dataset);
       key.add(template_for(dataset, data, model_folder).text);
     }
   }
   if (has_chat_keys(data)) add_list(key.add("chat keys").add(data.chat_template_kwargs), data.eot_tokens);
+  if (!data.default_system_message.empty()) key.add("default_system_message").add(data.default_system_message);
   if (!needs_tokenizer(data)) return;
   key.add(data.train_on_inputs);
   add_mapping(key, data.tokens.special);
@@ -173,6 +190,7 @@ void add_formats(Fingerprint& key, const DataConfig& data, const fs::path& model
 
 std::string review_chat_keys(const Config& config, const fs::path& model_folder) {
   const DataConfig& data = config.data;
+  if (data.preference) return "";  // only its records tell whether a data set holds conversations
   ChatKeyReview review(data, model_folder);
   for (const auto& [name, datasets] : {std::pair("datasets", &data.datasets), {"test_datasets", &data.test_datasets}}) {
     for (size_t index = 0; index < datasets->size(); ++index) {

@@ -48,7 +48,11 @@ std::vector<int32_t> stop_tokens(const DataConfig& data, const fs::path& model_f
   bool may_not_stop = false;
   for (const DatasetConfig& dataset : data.datasets) {
     if (!holds_conversations(dataset)) {
-      stops_at_eos |= dataset.type != DatasetConfig::Type::pretokenized;
+      stops_at_eos |= dataset.type != DatasetConfig::Type::pretokenized || data.preference;
+      const bool is_chatml = dataset.type == DatasetConfig::Type::chatml;
+      if (const auto ending = tokenizer.id_of(is_chatml ? "<|im_end|>" : "<|eot_id|>");
+          ending && (is_chatml || dataset.type == DatasetConfig::Type::llama3))
+        ids.push_back(*ending);
       continue;
     }
     stops_at_eos |= trains_eos_apart(dataset, data, model_folder, tokenizer);

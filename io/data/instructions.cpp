@@ -1,76 +1,18 @@
 // The formats that need no chat template: an instruction with its response, and plain text. As in Axolotl, a prompt and
 // its response are tokenised apart, so no token spans the two.
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 
 #include "io/data/audit.h"
 #include "io/data/encoder.h"
+#include "io/data/form.h"
 #include "io/data/prepared.h"
 #include "io/error.h"
 
 namespace ballast {
 namespace {
-
-// A text with fields in braces, as for Python's str.format.
-class Form {
- public:
-  Form(std::string_view key, std::string_view text, const std::vector<std::string_view>& fields) {
-    while (!text.empty()) {
-      if (text.starts_with("{{") || text.starts_with("}}")) {
-        parts_.back().text += text.front();
-        text.remove_prefix(2);
-      } else if (text.starts_with('{') || text.starts_with('}')) {
-        const auto field = std::ranges::find_if(
-            fields, [&](std::string_view name) { return text.starts_with(fmt::format("{{{}}}", name)); });
-        if (field == fields.end()) {
-          throw InputError("the `{}` in a data set's `type` has {:?}. It may use {{{}}}; write other braces twice.",
-                           key, text.substr(0, std::min<size_t>(text.find('}'), 40) + 1), fmt::join(fields, "} and {"));
-        }
-        parts_.back().field = field - fields.begin();
-        parts_.emplace_back();
-        text.remove_prefix(field->size() + 2);
-      } else {
-        parts_.back().text += text.front();
-        text.remove_prefix(1);
-      }
-    }
-  }
-
-  // `values` are in the order of the fields.
-  std::string filled(std::initializer_list<std::string_view> values) const {
-    std::string text;
-    for (const Part& part : parts_) {
-      text += part.text;
-      if (part.field) text += std::data(values)[*part.field];
-    }
-    return text;
-  }
-
-  bool uses(size_t field) const {
-    return std::ranges::any_of(parts_, [&](const Part& part) { return part.field == field; });
-  }
-
- private:
-  struct Part {
-    std::string text;
-    std::optional<size_t> field;  // the one that follows it
-  };
-
-  std::vector<Part> parts_{1};
-};
-
-// Null is empty, because that is how a table's empty cell arrives.
-std::string text_in(Json& field, std::string_view key, Account& account) {
-  keep_digits(field, account);
-  if (field.is_string()) return std::move(field.get_ref<std::string&>());
-  if (field.is_null()) return "";
-  if (field.is_number() || field.is_binary()) return written(field);
-  throw InputError("`{}` is of type {}. Make it a string.", key, field.type_name());
-}
 
 std::string required_text(Fields& record, const std::string& key, std::string_view remedy, Account& account) {
   return text_in(record.take_required(key, remedy), key, account);
@@ -133,10 +75,6 @@ class TextEncoder {
   std::optional<int32_t> eos_;
 };
 
-std::string either(const std::string& setting, const std::string& fallback) {
-  return setting.empty() ? fallback : setting;
-}
-
 PromptFormat with_defaults(const PromptFormat& own) {
   // Axolotl would pass over such a format, in silence, for every record that has no input.
   const bool serves_both = !own.format.empty() && !Form("format", own.format, {"instruction", "input"}).uses(1);
@@ -179,7 +117,7 @@ class InstructionEncoder {
         has_lone_format_(!dataset.prompt.format.empty() && dataset.prompt.no_input_format.empty() &&
                          with_input_.uses(1)),
         train_on_inputs_(data.train_on_inputs),
-        sequence_len_(data.sequence_len),
+        sequence_len_(longest_kept(data)),
         encoder_(std::move(encoder)) {}
 
   EncodedSample operator()(Fields& record, Account& account) const {

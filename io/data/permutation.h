@@ -8,7 +8,7 @@ namespace ballast {
 class Permutation {
  public:
   // Each use of the run's seed draws independently of the others.
-  enum class Purpose { validation, packing, rows, epoch };
+  enum class Purpose { validation, packing, rows, epoch, sampling };
 
   Permutation(int64_t size, int64_t seed, Purpose purpose, int64_t repetition = 0);
 

@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "io/data/permutation.h"
 #include "io/error.h"
 #include "io/progress.h"
 
@@ -32,10 +33,13 @@ struct Chunk {
 
 int64_t size_of(const DataFile& file) { return File::open(file.path).size(); }
 
+// Is asked about each of a source's records in turn.
+using Chooser = std::function<bool()>;
+
 // Reads a part's files one after another, and passes over the records outside its slice.
 class PartReader {
  public:
-  explicit PartReader(const Source::Part& part) : files_(part.files) {
+  PartReader(const Source::Part& part, const Chooser& is_chosen) : files_(part.files), is_chosen_(is_chosen) {
     range_ = part.slice.needs_count() ? part.slice.range(count_records()) : part.slice.range();
   }
 
@@ -53,13 +57,15 @@ class PartReader {
         break;
       }
       bytes += record.text.size() + 1;
-      if (position_++ < range_.begin) continue;
+      if (position_++ < range_.begin || (is_chosen_ && !is_chosen_())) continue;
       chunk.bytes += record.text.size();
       chunk.records.push_back(std::move(record));
     }
     chunk.end_offset = earlier_bytes_ + (reader_ ? reader_->bytes_read() : 0);
     return true;
   }
+
+  int64_t records_in_slice() const { return std::max<int64_t>(0, std::min(range_.end, count_records()) - range_.begin); }
 
   int64_t total_bytes() const {
     int64_t bytes = 0;
@@ -75,6 +81,7 @@ class PartReader {
   }
 
   const std::vector<DataFile>& files_;
+  const Chooser& is_chosen_;
   RecordRange range_;
   size_t file_ = 0;
   std::shared_ptr<RecordReader> reader_;
@@ -85,9 +92,9 @@ class PartReader {
 // Each thread in turn reads a chunk, encodes it outside the lock, and hands over whatever is next in file order.
 class Pipeline {
  public:
-  Pipeline(const Source::Part& part, const std::string& name, const Encoder& encode,
+  Pipeline(const Source::Part& part, const Chooser& is_chosen, const std::string& name, const Encoder& encode,
            const std::function<void(const EncodedSample&)>& consume)
-      : reader_(part),
+      : reader_(part, is_chosen),
         encode_(encode),
         consume_(consume),
         progress_("Preparing " + name.substr(name.rfind('/') + 1), Progress::Unit::bytes, reader_.total_bytes()) {}
@@ -185,6 +192,22 @@ class Pipeline {
   std::exception_ptr error_;
 };
 
+// The counts are those of Axolotl, whose first shards take the records that are left over.
+Chooser chooser_for(const Source& source, int64_t seed) {
+  if (!source.sampling) return {};
+  const auto [shards, index, weight] = *source.sampling;
+  int64_t total = 0;
+  for (const Source::Part& part : source.parts) total += PartReader(part, {}).records_in_slice();
+  if (total == 0) return {};
+  const int64_t first = total / shards * index + std::min(index, total % shards);
+  const int64_t size = total / shards + (index < total % shards ? 1 : 0);
+  const int64_t count = std::min(size, std::max<int64_t>(1, static_cast<int64_t>(static_cast<double>(size) * weight)));
+  return [=, order = Permutation(total, seed, Permutation::Purpose::sampling), next = int64_t{0}]() mutable {
+    const int64_t place = next < total ? order(next++) : -1;
+    return place >= first && place < first + count;
+  };
+}
+
 }  // namespace
 
 int usable_cores() {
@@ -194,8 +217,9 @@ int usable_cores() {
 }
 
 void encode_source(const Source& source, const Encoder& encode, int thread_count,
-                   const std::function<void(const EncodedSample&)>& consume) {
-  for (const Source::Part& part : source.parts) Pipeline(part, source.name, encode, consume).run(thread_count);
+                   const std::function<void(const EncodedSample&)>& consume, int64_t sampling_seed) {
+  const Chooser is_chosen = chooser_for(source, sampling_seed);
+  for (const Source::Part& part : source.parts) Pipeline(part, is_chosen, source.name, encode, consume).run(thread_count);
 }
 
 }  // namespace ballast

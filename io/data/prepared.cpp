@@ -7,6 +7,7 @@
 #include "io/data/formats.h"
 #include "io/data/packing.h"
 #include "io/data/pipeline.h"
+#include "io/data/selection.h"
 #include "io/error.h"
 #include "io/hash.h"
 #include "io/leftovers.h"
@@ -45,82 +46,24 @@ CacheKey cache_key(const Config& config, const std::vector<Source>& sources, con
   key.add(format_version).add(vocab_size).add(config.seed).add(data.sequence_len).add(data.shuffle);
   key.add(data.sample_packing).add(packs_validation(data)).add(std::bit_cast<int64_t>(data.val_set_size));
   key.add(std::ssize(data.datasets)).add(std::ssize(data.test_datasets));
+  // These add nothing unless one is set, so that data which was prepared without them is still found.
+  if (data.deduplicates || data.packs_in_order || data.min_sample_len > 0 || data.excess != DataConfig::Excess::drop)
+    key.add(data.deduplicates).add(data.packs_in_order).add(data.min_sample_len).add(static_cast<int64_t>(data.excess));
   FileChecksums files;
   for (const Source& source : sources) files.merge(source.add_to(key));
   add_formats(key, data, model_folder);
   return {key.hex(), std::move(files)};
 }
 
-// Decides which samples are kept, and counts.
-struct Tally {
-  bool keeps(const EncodedSample& sample, int64_t sequence_len) {
-    ++records;
-    if (!sample.unknown_role.empty() && with_unknown_role++ == 0) unknown_role = sample.unknown_role;
-    longest = std::max(longest, sample.length());
-    if (sample.length() > sequence_len) {
-      ++too_long;
-      return false;
-    }
-    // Nothing comes before the first token to predict it from.
-    const auto trained = sample.labels.empty() ? 0
-                                               : std::count_if(sample.labels.begin() + 1, sample.labels.end(),
-                                                               [](int32_t label) { return label != untrained_label; });
-    if (trained == 0) {
-      ++unlabelled;
-      return false;
-    }
-    tokens += std::ssize(sample.ids);
-    trained_tokens += trained;
-    return true;
-  }
-
-  int64_t kept() const { return records - too_long - unlabelled; }
-
-  int64_t records = 0;
-  int64_t too_long = 0;
-  int64_t unlabelled = 0;
-  int64_t longest = 0;
-  int64_t tokens = 0;
-  int64_t trained_tokens = 0;
-  int64_t with_unknown_role = 0;
-  std::string unknown_role;  // the first
-  std::string remarks;       // on what was left out of the records
-};
-
-double percent(int64_t part, int64_t whole) { return 100 * static_cast<double>(part) / static_cast<double>(whole); }
-
-std::string describe_losses(const Tally& tally, int64_t sequence_len) {
-  std::string text;
-  if (tally.too_long > 0) {
-    text += fmt::format("\nDropped {} longer than sequence_len, {}. The longest has {} tokens: raise it to keep them.",
-                        tally.too_long, sequence_len, tally.longest);
-  }
-  if (tally.unlabelled > 0) {
-    text += fmt::format("\nDropped {} with no trained token after the first. Check their labels, or roles_to_train.",
-                        tally.unlabelled);
-  }
-  if (tally.with_unknown_role > 0) {
-    text +=
-        fmt::format("\nFound {} with an unknown role, such as {:.40}. It is trained only if roles_to_train lists it.",
-                    tally.with_unknown_role, tally.unknown_role);
-  }
-  return text + tally.remarks;
-}
-
 std::string describe_rows(std::string_view name, const Layout& layout, std::span<const int32_t> lengths,
-                          int64_t sequence_len) {
+                          const DataConfig& data) {
   if (layout.samples.empty()) return "";
   int64_t tokens = 0;
   for (const int32_t sample : layout.samples) tokens += lengths[sample];
   const int64_t rows = std::ssize(layout.row_starts) - 1;
-  return fmt::format("\n{}: {} samples, {} tokens, {} rows, {:.1f}% full.", name, layout.samples.size(), tokens, rows,
-                     percent(tokens, rows * sequence_len));
-}
-
-std::string describe(const Tally& tally, int64_t sequence_len) {
-  return fmt::format("Kept {} of {} samples, with {} tokens, of which {:.1f}% are trained.{}", tally.kept(),
-                     tally.records, tally.tokens, percent(tally.trained_tokens, std::max<int64_t>(tally.tokens, 1)),
-                     describe_losses(tally, sequence_len));
+  return fmt::format("\n{}: {} {}, {} tokens, {} rows, {:.1f}% full.", name, layout.samples.size(),
+                     data.has_pairs() ? "pairs" : "samples", tokens, rows,
+                     100 * static_cast<double>(tokens) / static_cast<double>(rows * data.row_tokens()));
 }
 
 // Fills the cache with one list of data sets after another.
@@ -137,46 +80,43 @@ class Builder {
     Tally together;
     for (size_t at = 0; at < sources.size(); ++at) {
       Tally& own = tallies_.emplace_back();
-      const std::function take = [&](const EncodedSample& sample) {
-        together.keeps(sample, data_.sequence_len);
-        if (own.keeps(sample, data_.sequence_len)) writer_.add(sample.ids, sample.labels);
-      };
       Ledger ledger(data_.rules);
-      encode_source(sources[at], encoders[at], threads_, [&](const EncodedSample& sample) {
+      const auto take = [&](const EncodedSample& sample) {
         ledger.add(sample.account);
-        for_each_piece(sample, data_.sequence_len, take);
-      });
+        selection_.offer(sample, own);
+      };
+      encode_source(sources[at], encoders[at], threads_, take, config_.seed);
       own.remarks = ledger.close(sources[at].name);
-      together.remarks += own.remarks;
+      together.add(own);
       if (own.records == 0) throw InputError("{} has no records. Add some, or remove it.", sources[at].name);
     }
     if (!sources.empty() && together.kept() == 0) {
       throw InputError("{}{}: none of the {} samples can be trained on.{}", sources.front().name,
                        sources.size() > 1 ? " and the other data sets" : "", together.records,
-                       describe_losses(together, data_.sequence_len));
+                       together.describe_losses(data_));
     }
     return together.kept();
   }
 
   void finish(Partition partition, const std::string& notices) {
-    PackingSettings packing{data_.sequence_len, data_.sample_packing, data_.shuffle, config_.seed};
+    PackingSettings packing{data_.row_tokens(), data_.sample_packing, data_.shuffle && !data_.packs_in_order, config_.seed};
     const Layout train = pack_rows(std::move(partition.train), writer_.lengths(), packing);
     packing.pack = packs_validation(data_);
     const Layout validation = pack_rows(std::move(partition.validation), writer_.lengths(), packing);
     writer_.finish(train, validation,
-                   describe_sources() + describe_rows("Training", train, writer_.lengths(), data_.sequence_len) +
-                       describe_rows("Validation", validation, writer_.lengths(), data_.sequence_len) +
+                   describe_sources() + describe_rows("Training", train, writer_.lengths(), data_) +
+                       describe_rows("Validation", validation, writer_.lengths(), data_) +
                        (data_.shuffle ? "" : unshuffled_notice) + notices);
   }
 
  private:
   std::string describe_sources() const {
-    if (tallies_.size() == 1) return describe(tallies_.front(), data_.sequence_len);
+    if (tallies_.size() == 1) return tallies_.front().describe(data_);
     std::string text;
     for (size_t at = 0; at < tallies_.size(); ++at) {
       text += fmt::format("{}{}{}:\n  ", at > 0 ? "\n" : "", name_mark,
                           at < data_.datasets.size() ? "" : ", for validation");
-      for (const char c : describe(tallies_[at], data_.sequence_len)) text += c == '\n' ? "\n  " : std::string(1, c);
+      for (const char c : tallies_[at].describe(data_)) text += c == '\n' ? "\n  " : std::string(1, c);
     }
     return text;
   }
@@ -185,6 +125,7 @@ class Builder {
   const DataConfig& data_;
   int threads_;
   CacheWriter writer_;
+  Selection selection_{data_, [this](auto ids, auto labels) { writer_.add(ids, labels); }};
   std::vector<Tally> tallies_;  // for each source
 };
 

@@ -13,15 +13,25 @@
 namespace ballast {
 
 constexpr int32_t untrained_label = -100;
+// Nothing predicts a sample's first token, so preference data uses its label as a mark. A pair is stored, held out and
+// packed as one sample, and the mark shows where its rejected half starts. In KTO's data it marks a bad answer.
+constexpr int32_t rejected_mark = -101;
 
 // A view into the mapped cache, valid while its PreparedData lives. The labels are unshifted, as in transformers.
 struct Sample {
   std::span<const int32_t> ids;
   std::span<const int32_t> labels;
+  int64_t number = 0;  // among the samples of both splits; the halves of a pair have the same
+  int64_t answer_start = 0;  // it is above 0 only where an objective has labelled the prompt too
+
+  bool is_rejected() const { return labels.front() == rejected_mark; }
 };
 
-// At most sequence_len tokens: one sample, or several if packed.
+// At most DataConfig::row_tokens tokens: one sample or the two halves of a pair; or several of those if packed.
 using Row = std::vector<Sample>;
+
+// The halves of a stored pair, or else the sample itself.
+Row halves_of(const Sample& stored);
 
 // Cheap to copy, and thread-safe. Each sample is held to its checksum as it is fetched.
 class Split {
@@ -32,7 +42,8 @@ class Split {
   explicit Split(std::shared_ptr<const View> view) : view_(std::move(view)) {}
 
   int64_t sample_count() const;
-  Sample sample(int64_t index) const;  // in file order
+  Sample sample(int64_t index) const;  // in file order, and as it is stored
+  int64_t index_of(const Sample& sample) const;
   int64_t row_count() const;
   Row row(int64_t index) const;
   int64_t token_count() const;

@@ -5,13 +5,15 @@
 #include "io/data/chat_format.h"
 #include "io/data/conversation.h"
 #include "io/data/encoder.h"
+#include "io/data/preference_format.h"
 #include "io/error.h"
 
 namespace ballast {
 namespace {
 
-std::string question_in(const ChatFormat& format, const std::string& text) {
-  const Json messages = Json::array({{{"role", "user"}, {"content", text}}});
+std::string question_in(const ChatFormat& format, const std::string& text, const std::string& system) {
+  Json messages = Json::array({{{"role", "user"}, {"content", text}}});
+  if (!system.empty()) messages.insert(messages.begin(), Json{{"role", "system"}, {"content", system}});
   try {
     return format.render(messages, nullptr, true).text;
   } catch (const InputError&) {
@@ -29,10 +31,14 @@ std::vector<int32_t> prompt_ids(const std::string& text, bool raw, const DataCon
   const bool is_tokens = dataset.type == Type::pretokenized;
   if (!raw && (holds_conversations(dataset) || (is_tokens && has_chat_template(model_folder)))) {
     const ChatFormat format = format_for(dataset, data, model_folder, tokenizer);
-    return ids_of(tokenizer.encode(question_in(format, text), false), tokenizer, vocab_size);
+    return ids_of(tokenizer.encode(question_in(format, text, data.default_system_message), false), tokenizer, vocab_size);
   }
   if (raw || is_tokens || dataset.type == Type::completion)
     return ids_of(tokenizer.encode(text, true), tokenizer, vocab_size);
+  if (data.preference) {
+    const std::string prompt = PreferenceFormat(dataset, data, model_folder, tokenizer).prompt_for(text);
+    return ids_of(tokenizer.encode(prompt, true), tokenizer, vocab_size);
+  }
 
   // A record with an empty response is its prompt alone.
   const PromptFormat& own = dataset.prompt;

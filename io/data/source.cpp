@@ -1,6 +1,7 @@
 #include "io/data/source.h"
 
 #include <algorithm>
+#include <bit>
 #include <cctype>
 #include <set>
 
@@ -340,6 +341,7 @@ std::map<std::string, std::string> Source::add_to(Fingerprint& key) const {
       key.add(static_cast<int64_t>(file.type)).add(hash);
     }
   }
+  if (sampling) key.add(sampling->shards).add(sampling->index).add(std::bit_cast<int64_t>(sampling->weight));
   return hashes;
 }
 
@@ -355,6 +357,8 @@ std::vector<Source> find_sources(const DataConfig& data, hub::Lookup lookup, con
   std::vector<Source> sources;
   const auto add = [&](const DatasetConfig& dataset, const std::string& usual_split) {
     Source& source = sources.emplace_back(search_for(dataset, usual_split, lookup, search));
+    if (dataset.shards || dataset.weight)
+      source.sampling = {dataset.shards.value_or(1), dataset.shard_index.value_or(0), dataset.weight.value_or(1)};
     if (is_old) source.remarks += remark_on_fresh_run(source, dataset, usual_split);
   };
   for (const DatasetConfig& dataset : data.datasets) add(dataset, "train");

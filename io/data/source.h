@@ -18,9 +18,16 @@ struct Source {
     Slice slice;  // of their records together
   };
 
+  // A seeded choice among all the parts' records: one of several equal shards, and then a share of that.
+  struct Sampling {
+    int64_t shards, index;
+    double weight;
+  };
+
   std::string name;  // for messages
   std::vector<Part> parts;
   std::string remarks;  // lines for the report, on files that were left out or mixed
+  std::optional<Sampling> sampling;
 
   // Adds all that decides the records, but not where the files are. Returns the files' hashes, by path.
   std::map<std::string, std::string> add_to(Fingerprint& key) const;

@@ -24,6 +24,13 @@ File reopen(const fs::path& run_folder, int64_t resumed_step, bool owes_evaluati
   return File::append(run_folder / "metrics.jsonl");
 }
 
+void add_rewards(Json& line, const std::string& prefix, const RewardMetrics& rewards) {
+  if (rewards.accuracy) line[prefix + "reward_accuracy"] = *rewards.accuracy;
+  if (rewards.chosen && rewards.rejected) line[prefix + "reward_margin"] = *rewards.chosen - *rewards.rejected;
+  if (rewards.chosen) line[prefix + "chosen_reward"] = *rewards.chosen;
+  if (rewards.rejected) line[prefix + "rejected_reward"] = *rewards.rejected;
+}
+
 }  // namespace
 
 void for_metrics(const fs::path& run_folder, const std::function<void(const Json&)>& take) {
@@ -86,12 +93,16 @@ void MetricsFile::add_step(const StepMetrics& metrics) {
   if (metrics.loss_scale) line["loss_scale"] = *metrics.loss_scale;
   if (metrics.router_loss) line["router_loss"] = *metrics.router_loss;
   if (metrics.busiest_expert_share) line["busiest_expert_share"] = *metrics.busiest_expert_share;
+  add_rewards(line, "", metrics.rewards);
   if (metrics.save_wait_seconds > 0) line["save_wait_seconds"] = metrics.save_wait_seconds;
   add(std::move(line));
 }
 
-void MetricsFile::add_evaluation(int64_t step, double loss) {
-  add(Json{{"step", step}, {"eval_loss", loss}, {"eval_perplexity", std::exp(loss)}});
+void MetricsFile::add_evaluation(int64_t step, double loss, const RewardMetrics& rewards) {
+  Json line{{"step", step}, {"eval_loss", loss}};
+  if (!rewards.accuracy) line["eval_perplexity"] = std::exp(loss);
+  add_rewards(line, "eval_", rewards);
+  add(std::move(line));
 }
 
 std::vector<StepMetrics> read_last_steps(const fs::path& run_folder) {

@@ -12,6 +12,11 @@
 
 namespace ballast {
 
+// A supervised run has none of these, and a batch of KTO's may lack one kind of answer.
+struct RewardMetrics {
+  std::optional<double> accuracy, chosen, rejected;
+};
+
 struct StepMetrics {
   int64_t step;
   double epoch;
@@ -26,6 +31,7 @@ struct StepMetrics {
   double save_wait_seconds = 0;
   double model_flops = 0;
   std::optional<double> router_loss, busiest_expert_share;
+  RewardMetrics rewards;
 };
 
 // A run's metrics.jsonl, and its copy for TensorBoard. Each line is written at once; or, on a full disk, as soon as
@@ -37,7 +43,7 @@ class MetricsFile {
   MetricsFile(const fs::path& run_folder, int64_t resumed_step, bool for_tensorboard, bool owes_evaluation = false);
 
   void add_step(const StepMetrics& metrics);
-  void add_evaluation(int64_t step, double loss);
+  void add_evaluation(int64_t step, double loss, const RewardMetrics& rewards = {});
   void sync();  // throws Failure unless all the lines so far are on the disk
 
  private:

@@ -111,6 +111,7 @@ class LayerRig {
           if (tensor.kind != DeclaredTensor::Kind::projection || tensor.module().ends_with("q_proj")) continue;
           if (is_a) {
             weights_[handle.index].lora_a = make(tensor.module() + ".A", {rank, tensor.shape[1]});
+            weights_[handle.index].lora_scale = lora_scale;
             use.ranks[product] += rank;
           } else {
             weights_[handle.index].lora_b = make(tensor.module() + ".B", {tensor.shape[0], rank});
@@ -127,8 +128,7 @@ class LayerRig {
   CpuKernels kernels_;
   Workplace workplace_{.kernels = kernels_,
                        .zero = [](Bytes bytes) { std::ranges::fill(bytes, std::byte{0}); },
-                       .sizes = {count, 11, 7},
-                       .lora_scale = lora_scale};
+                       .sizes = {count, 11, 7}};
   std::vector<float> values_ = std::vector<float>(1 << 14);
   std::vector<float> gradients_ = std::vector<float>(1 << 14);
   int64_t used_ = 0;

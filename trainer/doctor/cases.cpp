@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "io/weights/quantized.h"
+#include "trainer/kernels/nibbles.h"
 #include "trainer/kernels/reference.h"
 #include "trainer/plan/attention_scratch.h"
 #include "trainer/plan/limits.h"
@@ -277,6 +278,10 @@ void add_activations(Cases& cases, const std::string& name, Activation activatio
 }
 
 void add_dropout(Cases& cases) {
+  for_shapes(cases, "noise", [](Kernels& kernels, Operands& make, Shape shape) {
+    const Indices keys = make.indices(shape.rows, -1000, 1000);
+    kernels.add_noise(keys, make.input(shape.rows, shape.columns), {0xFEDCBA9876543210, 0.7F});
+  });
   for_shapes(cases, "dropout", [](Kernels& kernels, Operands& make, Shape shape) {
     const auto [rows, columns] = shape;
     const Matrix x = make.input(rows, columns);
@@ -341,19 +346,23 @@ void add_losses(Cases& cases) {
       if (row % 2 == 0) set(logits, row, 0, 111);
     }
     const Matrix d_logits = make.output(rows, columns);
-    kernels.cross_entropy(logits, targets, d_logits, make.totals(2), {0.37F});
-    kernels.cross_entropy(logits, targets, {}, make.totals(2), {1});
+    kernels.cross_entropy(logits, targets, {}, d_logits, {}, make.totals(2), {0.37F});
+    kernels.cross_entropy(logits, targets, {}, {}, {}, make.totals(2), {1});
     const Matrix in_place = make.input(fp32, rows, columns, {-9, 9});
-    kernels.cross_entropy(in_place, targets, in_place, make.totals(2), {1024});
+    kernels.cross_entropy(in_place, targets, {}, in_place, {}, make.totals(2), {1024});
+    const Matrix weighted = make.input(fp32, rows, columns, {-9, 9});
+    const auto weights = make.floats(rows);
+    const auto losses = make.floats(rows);
+    kernels.cross_entropy(weighted, targets, weights, weighted, losses, make.totals(2), {3});
     // As in a real step, the logits are fp32 and their gradient needn't be.
-    kernels.cross_entropy(make.input(fp32, rows, columns, {-9, 9}), targets, make.output(rows, columns), make.totals(2),
+    kernels.cross_entropy(make.input(fp32, rows, columns, {-9, 9}), targets, {}, make.output(rows, columns), {}, make.totals(2),
                           {1});
   };
   for_shapes(cases, "capped cross_entropy", [](Kernels& kernels, Operands& make, Shape shape) {
     const auto [rows, columns] = shape;
     const auto targets = make.indices(rows, 0, static_cast<int32_t>(columns));
     const Matrix logits = make.input(fp32, rows, columns, {-4, 4});
-    kernels.cross_entropy(logits, targets, make.output(rows, columns), make.totals(2), {3, 2});
+    kernels.cross_entropy(logits, targets, {}, make.output(rows, columns), {}, make.totals(2), {3, 2});
   });
   for_shapes(cases, "cross_entropy", loss);
   add_shape(cases, "cross_entropy", loss, {9, 128256}, Size::real);
@@ -388,6 +397,18 @@ void add_optimizers(Cases& cases) {
     if (first_scales.size() > 1) first_scales[0] = second_scales[0] = 0;  // as before the first step
     kernels.adamw_8bit(gradient, weights, first, first_scales, second, second_scales, make.output(1, count), adam);
   });
+  // These are small, since in many weights one would be at a tie between two levels. The second step reads the codes.
+  for (const int64_t count : {3, 128, 391})
+    add_shape(cases, "adamw_4bit", [](Kernels& kernels, Operands& make, Shape shape) {
+      const auto gradient = make.floats(shape.columns);
+      const auto weights = make.floats(shape.columns);
+      const auto first = make.codes(divide_up(shape.columns, 2));
+      const auto second = make.codes(std::ssize(first));
+      const auto first_scales = make.floats(divide_up(shape.columns, nibbles::block_elements), {0, 1});
+      const auto second_scales = make.floats(std::ssize(first_scales), {0, 1});
+      for (const Matrix copy : {Matrix(), make.output(1, shape.columns)})
+        kernels.adamw_4bit(gradient, weights, first, first_scales, second, second_scales, copy, adam);
+    }, {1, count}, Size::small);
   for_shapes(cases, "adafactor", [](Kernels& kernels, Operands& make, Shape shape) {
     // The run starts within the second row, and ends within a later one. In rows of whole vectors it starts between
     // two, as a real run does.

@@ -27,6 +27,17 @@ void scale_and_dot_runs(Kernels& kernels, Operands& make, Sizes sizes) {
   kernels.scale_runs(x, one_row, x, {});
 }
 
+void multiply_and_invert(Kernels& kernels, Operands& make, Sizes sizes) {
+  const auto [rows, columns, unused, also_unused] = sizes;
+  const Matrix x = make.input(rows, columns);
+  const Matrix one_row = make.input(fp32, 1, columns);
+  const Matrix each_row = make.input(rows, columns);
+  kernels.multiply(x, one_row, make.input(fp32, rows, columns), Write::add);
+  kernels.multiply(x, each_row, x, Write::replace);
+  const Matrix squares = make.input(fp32, 1, columns, {-1, 9});
+  kernels.inverse_root(squares, make.output(fp32, 1, columns));
+}
+
 void weigh_sinks(Kernels& kernels, Operands& make, Sizes sizes) {
   make.mark_as_attention();
   const Matrix log_sums = make.input(fp32, sizes[0], sizes[1], {-9, 30});
@@ -163,6 +174,7 @@ std::vector<Case> mixing_cases() {
     }
   };
   add("runs", scale_and_dot_runs, {{7, 3, 5}, {5, 2, 16}, {0, 2, 3}, {35, 1, 1041}, {9, 1, 1}, {300, 64, 64}});
+  add("multiply", multiply_and_invert, {{7, 5}, {3, 72}, {35, 1041}, {257, 4096}});
   add("sinks", weigh_sinks, {{1, 1}, {7, 6}, {4099, 64}});
   add("route", route, {{9, 5, 2, 1}, {3, 3, 3, 0}, {150, 64, 8, 0}, {37, 7, 1, 1}, {1030, 512, 10, 0}});
   add("sorted rows", sort_and_move_rows, {{9, 5, 2, 11}, {3, 9, 1, 16}, {700, 33, 3, 56}, {1024, 130, 8, 256}});

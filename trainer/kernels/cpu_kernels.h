@@ -20,6 +20,7 @@ class CpuKernels : public Kernels {
   void rotate(Matrix heads, ConstMatrix table, Indices positions, RotarySpec spec) override;
   void activate(ConstMatrix gate, ConstMatrix up, Matrix y, Activation activation) override;
   void activate_backward(Matrix gate, Matrix up, Matrix dy, Activation activation) override;
+  void add_noise(Indices token_keys, Matrix y, NoiseSpec spec) override;
   void dropout(ConstMatrix x, Indices token_keys, Matrix y, DropoutSpec spec) override;
   void attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y, Matrix log_sums, Bytes workspace,
                  const AttentionSpec& spec) override;
@@ -31,6 +32,8 @@ class CpuKernels : public Kernels {
                       SoftmaxSpec spec) override;
   void fill(Matrix y, float value) override;
   void scale_runs(ConstMatrix x, ConstMatrix factors, Matrix y, RunSpec spec) override;
+  void multiply(ConstMatrix x, ConstMatrix factors, Matrix y, Write write) override;
+  void inverse_root(ConstMatrix x, Matrix y) override;
   void dot_runs(ConstMatrix a, ConstMatrix b, Matrix dots) override;
   void weigh_sinks(Matrix log_sums, ConstMatrix sinks, Matrix kept, Matrix lost) override;
   void route(ConstMatrix logits, ConstMatrix scales, std::span<int32_t> choices, Matrix weights, Matrix shares,
@@ -53,7 +56,7 @@ class CpuKernels : public Kernels {
                   Matrix y, DeltaSpec spec) override;
   void delta_rule_backward(ConstMatrix q, ConstMatrix k, ConstMatrix gates, ConstMatrix residuals, ConstMatrix dy,
                            Matrix dq, Matrix dk, Matrix dv, Matrix d_gates, Bytes workspace, DeltaSpec spec) override;
-  void cross_entropy(ConstMatrix logits, Indices targets, Matrix d_logits, std::span<double> totals,
+  void cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits, std::span<float> losses, std::span<double> totals,
                      LossSpec spec) override;
   void sum_squares(ConstMatrix x, std::span<double> total) override;
   void adamw(std::span<const float> gradient, std::span<float> weights, std::span<float> first, std::span<float> second,
@@ -61,6 +64,8 @@ class CpuKernels : public Kernels {
   void adamw_8bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
                   std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy,
                   AdamWSpec spec) override;
+  void adamw_4bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
+ std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy, AdamWSpec spec) override;
   void factored_sums(std::span<const float> gradient, std::span<float> sums, FactoredSpec spec) override;
   void factored_norm(std::span<const float> gradient, std::span<const float> factors, std::span<double> total,
                      FactoredSpec spec) override;

@@ -5,6 +5,7 @@
 #include "io/weights/quantized.h"
 #include "trainer/kernels/cpu_kernels.h"
 #include "trainer/kernels/float_rows.h"
+#include "trainer/kernels/nibbles.h"
 
 namespace ballast {
 namespace {
@@ -74,6 +75,26 @@ void CpuKernels::adamw_8bit(std::span<const float> gradient, std::span<float> we
       vector::adamw(&gradient[at], &weights[at], means.data(), squares.data(), spec, count);
       first_scales[block] = encode_moment(Moment::first, means, slice(first, at, count));
       second_scales[block] = encode_moment(Moment::second, squares, slice(second, at, count));
+    }
+    write_copy(weights, copy, start, size);
+  });
+}
+
+void CpuKernels::adamw_4bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
+ std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy, AdamWSpec spec) {
+  static_assert(piece_elements % nibbles::block_elements == 0);
+  for_pieces(std::ssize(weights), [&](int64_t start, int64_t size) {
+    std::array<float, 2 * nibbles::block_elements> moments;
+    for (int64_t at = start; at < start + size; at += nibbles::block_elements) {
+      const int64_t count = std::min(nibbles::block_elements, start + size - at);
+      const int64_t block = at / nibbles::block_elements;
+      const auto means = slice<float>(moments, 0, count);
+      const auto squares = slice<float>(moments, nibbles::block_elements, count);
+      nibbles::decode(true, first.subspan(at / 2), first_scales[block], means);
+      nibbles::decode(false, second.subspan(at / 2), second_scales[block], squares);
+      vector::adamw(&gradient[at], &weights[at], means.data(), squares.data(), spec, count);
+      first_scales[block] = nibbles::encode(true, means, first.subspan(at / 2));
+      second_scales[block] = nibbles::encode(false, squares, second.subspan(at / 2));
     }
     write_copy(weights, copy, start, size);
   });

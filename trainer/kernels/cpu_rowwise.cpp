@@ -174,6 +174,18 @@ void CpuKernels::dropout(ConstMatrix x, Indices token_keys, Matrix y, DropoutSpe
   });
 }
 
+void CpuKernels::add_noise(Indices token_keys, Matrix y, NoiseSpec spec) {
+  for_row_ranges(y, [&](int64_t begin, int64_t end) {
+    FloatRows outputs(y);
+    for (int64_t row = begin; row < end; ++row) {
+      const uint64_t key = mix(spec.key, static_cast<uint32_t>(token_keys[row]));
+      float* values = outputs.read(row);
+      for (int64_t column = 0; column < y.columns; ++column) values[column] += spec.bound * (2 * uniform(key, column) - 1);
+      outputs.store(row);
+    }
+  });
+}
+
 void CpuKernels::capped_softmax(ConstMatrix scores, Indices positions, ConstMatrix d_weights, Matrix weights,
                                 Matrix d_scores, SoftmaxSpec spec) {
   for_row_ranges(scores, [&](int64_t begin, int64_t end) {
@@ -204,10 +216,10 @@ void CpuKernels::capped_softmax(ConstMatrix scores, Indices positions, ConstMatr
   });
 }
 
-void CpuKernels::cross_entropy(ConstMatrix logits, Indices targets, Matrix d_logits, std::span<double> totals,
+void CpuKernels::cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits, std::span<float> losses, std::span<double> totals,
                                LossSpec spec) {
   const int64_t count = logits.columns;
-  std::vector<double> losses(targets.size());
+  std::vector<double> exact(targets.size());
   std::vector<double> hits(targets.size());
   for_row_ranges(logits, [&](int64_t begin, int64_t end) {
     FloatRows inputs(logits);
@@ -227,15 +239,17 @@ void CpuKernels::cross_entropy(ConstMatrix logits, Indices targets, Matrix d_log
           exponentiate_in_pieces(input, largest, output, target) +
           exponentiate_in_pieces(input + target + 1, largest, output + target + 1, count - target - 1);
       const double sum = others + std::exp(-margin);
-      losses[row] = std::log(sum) + margin;
+      exact[row] = std::log(sum) + margin;
+      if (!losses.empty()) losses[row] = static_cast<float>(exact[row]);
       if (d_logits.empty()) continue;
-      vector::affine(output, static_cast<float>(spec.scale / sum), 0, output, count);
-      output[target] = static_cast<float>(-spec.scale * others / sum);
+      const float scale = weights.empty() ? spec.scale : spec.scale * weights[row];
+      vector::affine(output, static_cast<float>(scale / sum), 0, output, count);
+      output[target] = static_cast<float>(-scale * others / sum);
       if (spec.cap > 0) vector::cap_backward(input, spec.cap, output, count);
       outputs.store(row);
     }
   });
-  totals[0] = std::accumulate(losses.begin(), losses.end(), totals[0]);
+  totals[0] = std::accumulate(exact.begin(), exact.end(), totals[0]);
   totals[1] = std::accumulate(hits.begin(), hits.end(), totals[1]);
 }
 

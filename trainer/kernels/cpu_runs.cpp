@@ -33,6 +33,24 @@ void CpuKernels::scale_runs(ConstMatrix x, ConstMatrix factors, Matrix y, RunSpe
   });
 }
 
+void CpuKernels::multiply(ConstMatrix x, ConstMatrix factors, Matrix y, Write write) {
+  for_row_ranges(x, [&](int64_t begin, int64_t end) {
+    FloatRows inputs(x);
+    FloatRows factor_rows(factors);
+    FloatRows outputs(y);
+    for (int64_t row = begin; row < end; ++row) {
+      (write == Write::add ? vector::add_product : vector::multiply)(
+          inputs.read(row), factor_rows.read(factors.rows == 1 ? 0 : row), outputs.to_write(row, write), x.columns);
+      outputs.store(row);
+    }
+  });
+}
+
+void CpuKernels::inverse_root(ConstMatrix x, Matrix y) {
+  for (int64_t row = 0; row < x.rows; ++row)
+    std::transform(Floats::of(x)[row], Floats::of(x)[row] + x.columns, Floats::of(y)[row], scalar::inverse_root);
+}
+
 void CpuKernels::dot_runs(ConstMatrix a, ConstMatrix b, Matrix dots) {
   const int64_t size = a.columns / dots.columns;
   for_row_ranges(a, [&](int64_t begin, int64_t end) {

@@ -67,6 +67,9 @@ class Forwarding : public Kernels {
   void activate_backward(Matrix gate, Matrix up, Matrix dy, Activation activation) override {
     self().forward("activate_backward", &Kernels::activate_backward, gate, up, dy, activation);
   }
+  void add_noise(Indices token_keys, Matrix y, NoiseSpec spec) override {
+    self().forward("add_noise", &Kernels::add_noise, token_keys, y, spec);
+  }
   void dropout(ConstMatrix x, Indices token_keys, Matrix y, DropoutSpec spec) override {
     self().forward("dropout", &Kernels::dropout, x, token_keys, y, spec);
   }
@@ -88,6 +91,10 @@ class Forwarding : public Kernels {
   void scale_runs(ConstMatrix x, ConstMatrix factors, Matrix y, RunSpec spec) override {
     self().forward("scale_runs", &Kernels::scale_runs, x, factors, y, spec);
   }
+  void multiply(ConstMatrix x, ConstMatrix factors, Matrix y, Write write) override {
+    self().forward("multiply", &Kernels::multiply, x, factors, y, write);
+  }
+  void inverse_root(ConstMatrix x, Matrix y) override { self().forward("inverse_root", &Kernels::inverse_root, x, y); }
   void dot_runs(ConstMatrix a, ConstMatrix b, Matrix dots) override {
     self().forward("dot_runs", &Kernels::dot_runs, a, b, dots);
   }
@@ -144,9 +151,9 @@ class Forwarding : public Kernels {
     self().forward("delta_rule_backward", &Kernels::delta_rule_backward, q, k, gates, residuals, dy, dq, dk, dv,
                    d_gates, workspace, spec);
   }
-  void cross_entropy(ConstMatrix logits, Indices targets, Matrix d_logits, std::span<double> totals,
+  void cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits, std::span<float> losses, std::span<double> totals,
                      LossSpec spec) override {
-    self().forward("cross_entropy", &Kernels::cross_entropy, logits, targets, d_logits, totals, spec);
+    self().forward("cross_entropy", &Kernels::cross_entropy, logits, targets, weights, d_logits, losses, totals, spec);
   }
   void sum_squares(ConstMatrix x, std::span<double> total) override {
     self().forward("sum_squares", &Kernels::sum_squares, x, total);
@@ -160,6 +167,10 @@ class Forwarding : public Kernels {
                   AdamWSpec spec) override {
     self().forward("adamw_8bit", &Kernels::adamw_8bit, gradient, weights, first, first_scales, second, second_scales,
                    copy, spec);
+  }
+  void adamw_4bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
+ std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy, AdamWSpec spec) override {
+    self().forward("adamw_4bit", &Kernels::adamw_4bit, gradient, weights, first, first_scales, second, second_scales, copy, spec);
   }
   void factored_sums(std::span<const float> gradient, std::span<float> sums, FactoredSpec spec) override {
     self().forward("factored_sums", &Kernels::factored_sums, gradient, sums, spec);

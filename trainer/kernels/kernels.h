@@ -104,6 +104,11 @@ struct DropoutSpec {
   Write write;
 };
 
+struct NoiseSpec {
+  uint64_t key;
+  float bound;
+};
+
 struct RunSpec {
   Write write = Write::replace;
   bool takes_sigmoid = false;  // of each factor
@@ -182,6 +187,9 @@ class Kernels {
   // rest are scaled up to make up for it.
   virtual void dropout(ConstMatrix x, Indices token_keys, Matrix y, DropoutSpec spec) = 0;
 
+  // Adds spec.bound * (2 * uniform(mix(spec.key, uint32(its token's key)), its column) - 1) to each element.
+  virtual void add_noise(Indices token_keys, Matrix y, NoiseSpec spec) = 0;
+
   // Causal within each sample, with grouped queries. `log_sums` is fp32, tokens by heads. `workspace` is for a GPU's
   // operators, and is empty on a CPU.
   virtual void attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y, Matrix log_sums, Bytes workspace,
@@ -200,7 +208,11 @@ class Kernels {
   // Cuts each row into as many equal runs as `factors` has columns, and multiplies each run by its own. One row of
   // factors serves all the rows. `y` may be `x`.
   virtual void scale_runs(ConstMatrix x, ConstMatrix factors, Matrix y, RunSpec spec) = 0;
-  // The dot product of each such run. `dots` is fp32.
+  // Element by element. One row of factors serves all the rows. `y` may be `x`.
+  virtual void multiply(ConstMatrix x, ConstMatrix factors, Matrix y, Write write) = 0;
+  // 1 / sqrt(x), or 0 where `x` is 0 or less. Both are fp32.
+  virtual void inverse_root(ConstMatrix x, Matrix y) = 0;
+  // The dot product of each of the runs that `scale_runs` has. `dots` is fp32.
   virtual void dot_runs(ConstMatrix a, ConstMatrix b, Matrix dots) = 0;
   // Adds each head's sink to its softmax, as a score that has no value. `kept` gets the share of the weight that the
   // keys keep, and `lost` minus the rest. All but the sinks are fp32, tokens by heads.
@@ -254,9 +266,10 @@ class Kernels {
                                    DeltaSpec spec) = 0;
 
   // Adds the rows' losses to totals[0], and the number predicted rightly to totals[1]. `d_logits` gets the gradient of
-  // spec.scale times their sum. It may be the fp32 `logits` themselves, or empty.
-  virtual void cross_entropy(ConstMatrix logits, Indices targets, Matrix d_logits, std::span<double> totals,
-                             LossSpec spec) = 0;
+  // spec.scale times their sum. It may be the fp32 `logits` themselves, or empty. Unless they are empty, `weights` has a
+  // further factor for each row's gradient, and `losses` gets each row's loss.
+  virtual void cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits,
+                             std::span<float> losses, std::span<double> totals, LossSpec spec) = 0;
   // Adds to total[0].
   virtual void sum_squares(ConstMatrix x, std::span<double> total) = 0;
 
@@ -265,6 +278,10 @@ class Kernels {
                      std::span<float> second, Matrix copy, AdamWSpec spec) = 0;
   // The moments are in the blocks of io/weights/quantized.h. The update uses them before they are rounded again.
   virtual void adamw_8bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
+                          std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales,
+                          Matrix copy, AdamWSpec spec) = 0;
+  // The same in the blocks of nibbles.h.
+  virtual void adamw_4bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
                           std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales,
                           Matrix copy, AdamWSpec spec) = 0;
   // Adds each scaled gradient's square to its row's and its column's sum.

@@ -13,6 +13,7 @@
 
 #include "io/random.h"
 #include "io/weights/quantized.h"
+#include "trainer/kernels/nibbles.h"
 #include "trainer/kernels/reference_parts.h"
 
 namespace ballast {
@@ -169,12 +170,26 @@ class ReferenceKernels final : public MixingKernels {
     write(up, ups.grad());
   }
 
-  void dropout(ConstMatrix x, Indices token_keys, Matrix y, DropoutSpec spec) override {
+  static Tensor draws_for(Indices token_keys, int64_t columns, uint64_t key) {
     std::vector<float> draws;
     for (const int32_t token : token_keys)
-      for (int64_t column = 0; column < x.columns; ++column)
-        draws.push_back(uniform(mix(spec.key, static_cast<uint32_t>(token)), column));
-    const Tensor kept = view(std::span(draws)).ge(spec.probability).view({x.rows, x.columns});
+      for (int64_t column = 0; column < columns; ++column)
+        draws.push_back(uniform(mix(key, static_cast<uint32_t>(token)), column));
+    return view(std::span(draws)).clone().view({std::ssize(token_keys), columns});
+  }
+
+  void add_noise(Indices token_keys, Matrix y, NoiseSpec spec) override {
+    write(y, read(y) + (draws_for(token_keys, y.columns, spec.key) * 2 - 1) * spec.bound);
+  }
+
+  void multiply(ConstMatrix x, ConstMatrix factors, Matrix y, Write mode) override {
+    write(y, read(x) * read(factors), mode);
+  }
+
+  void inverse_root(ConstMatrix x, Matrix y) override { write(y, read(x).rsqrt().masked_fill(read(x).le(0), 0)); }
+
+  void dropout(ConstMatrix x, Indices token_keys, Matrix y, DropoutSpec spec) override {
+    const Tensor kept = draws_for(token_keys, x.columns, spec.key).ge(spec.probability);
     write(y, read(x) * kept / (1.0 - spec.probability), spec.write);
   }
 
@@ -217,12 +232,13 @@ class ReferenceKernels final : public MixingKernels {
     write(d_scores, inputs.grad());
   }
 
-  void cross_entropy(ConstMatrix logits, Indices targets, Matrix d_logits, std::span<double> totals,
+  void cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits, std::span<float> losses, std::span<double> totals,
                      LossSpec spec) override {
     const Tensor inputs = variable(logits);
-    const Tensor loss = -capped(inputs, spec.cap).log_softmax(1).gather(1, indices_of(targets).unsqueeze(1)).sum();
-    (loss * spec.scale).backward();
-    totals[0] += loss.item<double>();
+    const Tensor each = -capped(inputs, spec.cap).log_softmax(1).gather(1, indices_of(targets).unsqueeze(1)).flatten();
+    ((weights.empty() ? each : each * read(weights)).sum() * spec.scale).backward();
+    if (!losses.empty()) write(losses, each.detach());
+    totals[0] += each.sum().item<double>();
     totals[1] += inputs.argmax(1).eq(indices_of(targets)).sum().item<double>();
     write(d_logits, inputs.grad());
   }
@@ -261,6 +277,25 @@ class ReferenceKernels final : public MixingKernels {
     for (int64_t i = 0; i < std::ssize(first_scales); ++i) {
       first_scales[i] = encode_moment(Moment::first, block_of(means, i), block_of(first, i));
       second_scales[i] = encode_moment(Moment::second, block_of(squares, i), block_of(second, i));
+    }
+  }
+
+  void adamw_4bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
+ std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy, AdamWSpec spec) override {
+    constexpr size_t size = nibbles::block_elements;
+    std::vector<float> means(weights.size());
+    std::vector<float> squares(weights.size());
+    const auto block_of = [](std::span<float> values, size_t block) {
+      return values.subspan(block * size, std::min(size, values.size() - block * size));
+    };
+    for (size_t i = 0; i < first_scales.size(); ++i) {
+      nibbles::decode(true, first.subspan(i * size / 2), first_scales[i], block_of(means, i));
+      nibbles::decode(false, second.subspan(i * size / 2), second_scales[i], block_of(squares, i));
+    }
+    adamw(gradient, weights, means, squares, copy, spec);
+    for (size_t i = 0; i < first_scales.size(); ++i) {
+      first_scales[i] = nibbles::encode(true, block_of(means, i), first.subspan(i * size / 2));
+      second_scales[i] = nibbles::encode(false, block_of(squares, i), second.subspan(i * size / 2));
     }
   }
 

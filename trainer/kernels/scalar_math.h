@@ -15,6 +15,7 @@
 namespace ballast::scalar {
 
 BALLAST_ANYWHERE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+BALLAST_ANYWHERE float inverse_root(float x) { return x <= 0 ? 0 : 1 / sqrtf(x); }
 BALLAST_ANYWHERE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 // An fp32 matrix.

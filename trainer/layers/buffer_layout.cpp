@@ -13,6 +13,10 @@ int64_t columns_of(const DeclaredBuffer& buffer, const AdapterUse& adapters, Num
     return adapters.ranks[buffer.product.index] * std::max<int64_t>(1, buffer.columns);
   if (buffer.need == for_dropout)
     return adapters.has_dropout && adapters.ranks[buffer.product.index] > 0 ? buffer.columns : 0;
+  if (buffer.need >= for_dora) {
+    const int64_t ranks = adapters.has_magnitudes ? adapters.ranks[buffer.product.index] : 0;
+    return buffer.need == for_dora && ranks > 0 ? buffer.columns : ranks;
+  }
   return buffer.need == in_half_precision && compute_type == NumberType::fp32 ? 0 : buffer.columns;
 }
 
@@ -29,9 +33,9 @@ BufferLayout::BufferLayout(const Declared& declared, const AdapterUse& adapters,
   places_.reserve(declared.buffers.size());
   for (const DeclaredBuffer& buffer : declared.buffers) {
     const bool has_every_token = buffer.is_saved && (buffer.height == Height::tokens || !is_recomputed);
-    const int64_t rows =
-        buffer.rows > 0 ? buffer.rows : rows_of(has_every_token ? Height::tokens : buffer.height, sizes);
     const int64_t columns = columns_of(buffer, adapters, sizes.compute_type);
+    const int64_t own_rows = buffer.need == BufferShape::Need::for_dora_square ? columns : buffer.rows;
+    const int64_t rows = own_rows > 0 ? own_rows : rows_of(has_every_token ? Height::tokens : buffer.height, sizes);
     const NumberType type = buffer.is_fp32 ? NumberType::fp32 : sizes.compute_type;
     int64_t& used = buffer.is_saved ? saved_bytes_ : scope_bytes[buffer.scope];
     places_.push_back({used, rows, columns, type, buffer.is_saved, has_every_token});

@@ -19,6 +19,7 @@ struct BufferSizes {
 struct AdapterUse {
   std::vector<int64_t> ranks;  // for each product, the sum of its adapters' ranks
   bool has_dropout = false;
+  bool has_magnitudes = false;
 };
 
 // A buffer with room for the largest micro-batch.

@@ -72,6 +72,10 @@ struct BufferShape {
     for_each_adapter,  // of `product`, with as many columns as the adapters' rank, times any `columns`
     for_dropout,       // if `product` has an adapter with dropout
     in_half_precision,
+    // The next three are for a product whose adapters have DoRA's magnitudes.
+    for_dora,
+    for_dora_ranks,   // with as many columns as the adapters' rank
+    for_dora_square,  // with as many rows too
   };
 
   int64_t columns = 0;

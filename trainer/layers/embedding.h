@@ -21,9 +21,11 @@ class Embedding {
   void backward(const Pass& pass, Matrix gradient) const;  // which it uses up
 
  private:
+  void add_noise(const Pass& pass, Matrix rows) const;
   void apply_scale(const Pass& pass, Matrix rows) const;
 
   EmbeddingSettings settings_;
+  bool takes_noise_ = false;
   TensorHandle table_;
 };
 

@@ -81,7 +81,7 @@ void ExpertLinear::forward(const Pass& pass, SortedRows rows, ConstMatrix x, Con
     const Matrix low = by_row(pass[low_rank_], rows);
     multiply(pass, rows, x, own.lora_a, low, {.transpose_b = true});
     multiply(pass, rows, low, own.lora_b, y,
-             {.transpose_b = true, .scale = pass.workplace().lora_scale, .write = std::exchange(write, Write::add)});
+             {.transpose_b = true, .scale = weights(pass).lora_scale, .write = std::exchange(write, Write::add)});
   }
   if (!biases_.empty()) multiply(pass, rows, bias_factors, bias(pass), y, {.write = std::exchange(write, Write::add)});
   multiply(pass, rows, x, own.base, y, {.transpose_b = !is_transposed_, .write = write});
@@ -89,7 +89,7 @@ void ExpertLinear::forward(const Pass& pass, SortedRows rows, ConstMatrix x, Con
 
 void ExpertLinear::start_backward(const Pass& pass, SortedRows rows, ConstMatrix dy) const {
   if (const Weight& b = weights(pass).lora_b; b.rows > 0)
-    multiply(pass, rows, dy, b, by_row(pass[d_low_rank_], rows), {.scale = pass.workplace().lora_scale});
+    multiply(pass, rows, dy, b, by_row(pass[d_low_rank_], rows), {.scale = weights(pass).lora_scale});
 }
 
 void ExpertLinear::find_input_gradient(const Pass& pass, SortedRows rows, ConstMatrix dy, Matrix dx) const {
@@ -113,7 +113,7 @@ void ExpertLinear::add_weights_gradients(const Pass& pass, SortedRows rows, Cons
     const Matrix low = by_row(pass[low_rank_], rows);
     if (pass.is_stale()) multiply(pass, rows, x, own.lora_a, low, {.transpose_b = true});
     add_gradient(pass, rows, by_row(pass[d_low_rank_], rows), x, own.lora_a);
-    add_gradient(pass, rows, dy, low, own.lora_b, pass.workplace().lora_scale);
+    add_gradient(pass, rows, dy, low, own.lora_b, weights(pass).lora_scale);
   }
   add_gradient(pass, rows, bias_factors, dy, bias(pass));
   add_gradient(pass, rows, is_transposed_ ? x : dy, is_transposed_ ? dy : x, own.base);

@@ -19,7 +19,8 @@ class Head {
   Head(Declarations declarations, Norm norm, const HeadSettings& settings, int64_t vocab_size);
 
   // Adds to the `totals` of Kernels::cross_entropy. Given a `gradient_scale`, it also replaces the hidden states by the
-  // gradient of the summed loss times that.
+  // gradient of the summed loss times that. Where the tokens have them, it writes their losses in the first case, and
+  // reads their weights in the second.
   void run(const Pass& pass, Matrix hidden, std::span<double> totals, std::optional<float> gradient_scale) const;
 
   // Those of the last chunk, in fp32 and before their cap, until another layer runs.
@@ -29,7 +30,7 @@ class Head {
   Norm norm_;
   Linear output_;
   int64_t vocab_size_;
-  float cap_;
+  float scale_, cap_;
   BufferHandle labelled_, normed_, d_normed_, logits_, d_logits_;
 };
 

@@ -4,32 +4,10 @@
 #include <utility>
 
 #include "io/random.h"
-#include "trainer/plan/limits.h"
+#include "trainer/layers/expansion.h"
 
 namespace ballast {
 namespace {
-
-// Calls work(first row, rows) on a weight matrix in the compute type, expanding it a part at a time if need be.
-template <typename Work>
-void for_expanded(const Pass& pass, const Weight& weight, const Work& work) {
-  const Bytes room = pass.workplace().expansion;
-  const NumberType type = pass.workplace().sizes.compute_type;
-  if (!weight.expands) {
-    work(0, weight.values());
-  } else if (weight.quantization != Quantization::none) {
-    const Matrix expanded(room, type, weight.rows, weight.columns);
-    pass.kernels().dequantize(weight.quantization, weight.bytes, expanded);
-    work(0, expanded);
-  } else {
-    int64_t most = std::ssize(room) / size_of(type) / weight.columns;
-    if (most < weight.rows && most > product_alignment) most -= most % product_alignment;  // so that all are aligned
-    for (int64_t first = 0; first < weight.rows; first += most) {
-      const Matrix expanded(room, type, std::min(most, weight.rows - first), weight.columns);
-      pass.kernels().convert(weight.values().row_range(first, expanded.rows), expanded);
-      work(first, expanded);
-    }
-  }
-}
 
 void multiply(const Pass& pass, const Weight& weight, ConstMatrix x, Matrix y, Product product) {
   product.transpose_b = true;
@@ -77,6 +55,7 @@ struct Linear::Stack {
   Weight weight;
   int64_t first_output;
   int64_t first_rank, ranks;  // its columns of the low-rank products
+  float lora_scale;
   int64_t parts = 1;
 };
 
@@ -94,6 +73,19 @@ Linear::Linear(Declarations declarations, int64_t inputs, const std::vector<Proj
   low_rank_ = declarations.saved(low_rank);
   d_low_rank_ = declarations.scratch(low_rank);
   dropped_ = declarations.scratch({.columns = inputs, .need = BufferShape::Need::for_dropout, .product = product});
+  int64_t outputs = 0;
+  for (const Projection& it : projections) outputs += it.outputs;
+  dora_ = DoraFactors(declarations, product, inputs, outputs, std::ranges::max(projections, {}, &Projection::outputs).outputs);
+  const BufferShape whole_product{.columns = outputs, .need = BufferShape::Need::for_dora, .product = product};
+  unscaled_ = declarations.saved(whole_product);
+  d_unscaled_ = declarations.scratch(whole_product);
+}
+
+void Linear::for_projections(const Pass& pass, const ProjectionWork& work) const {
+  for (int64_t column = 0; const TensorHandle handle : weights_) {
+    work(pass.weights(handle), column);
+    column += pass.weights(handle).base.rows;
+  }
 }
 
 std::vector<Linear::Stack> Linear::stacks_of(const Pass& pass, Weight Weights::* member) const {
@@ -101,7 +93,8 @@ std::vector<Linear::Stack> Linear::stacks_of(const Pass& pass, Weight Weights::*
     // With dropout, each adapter reads an input of its own. Each B always does, so they join only as equal parts.
     if (member == &Weights::lora_a && drops(pass)) return false;
     if (member == &Weights::lora_b && (next.weight.expands || last.weight.rows != last.parts * next.weight.rows ||
-                                       last.first_output + last.weight.rows != next.first_output))
+                                       last.first_output + last.weight.rows != next.first_output ||
+                                       last.weight.columns != next.weight.columns || last.lora_scale != next.lora_scale))
       return false;
     return lie_end_to_end(last.weight, next.weight);
   };
@@ -110,7 +103,7 @@ std::vector<Linear::Stack> Linear::stacks_of(const Pass& pass, Weight Weights::*
   int64_t ranks = 0;
   for (const TensorHandle handle : weights_) {
     const Weights& own = pass.weights(handle);
-    const Stack next{own.*member, outputs, ranks, own.lora_a.rows};
+    const Stack next{own.*member, outputs, ranks, own.lora_a.rows, own.lora_scale};
     outputs += own.base.rows;
     ranks += own.lora_a.rows;
     if (next.weight.rows == 0) continue;
@@ -140,19 +133,44 @@ void Linear::multiply_by_adapters(const Pass& pass, ConstMatrix x, Matrix y, Wri
     multiply(pass, a.weight, adapter_input(pass, a, x), a.of_low_rank(low), {});
   for (const Stack& b : stacks_of(pass, &Weights::lora_b))
     multiply(pass, b.weight, b.of_low_rank(low), b.of_outputs(y),
-             {.scale = pass.workplace().lora_scale, .write = write, .parts = b.parts});
+             {.scale = b.lora_scale, .write = write, .parts = b.parts});
 }
 
 // The adapters' products are bound by memory, and the base's by arithmetic. So where the adapters cover every column,
 // they write first, and the base's product adds at little cost.
-void Linear::forward(const Pass& pass, ConstMatrix x, Matrix y, Write write) const {
+void Linear::multiply_by_all(const Pass& pass, ConstMatrix x, Matrix y, Write write) const {
   const bool all_adapted =
       std::ranges::all_of(weights_, [&](TensorHandle handle) { return pass.weights(handle).lora_a.rows > 0; });
   if (all_adapted) multiply_by_adapters(pass, x, y, std::exchange(write, Write::add));
   for (const Stack& base : stacks_of(pass, &Weights::base))
     multiply(pass, base.weight, x, base.of_outputs(y), {.scale = scale_, .write = write});
   if (!all_adapted) multiply_by_adapters(pass, x, y, Write::add);
+}
 
+// With dropout, PEFT's DoRA scales only the product with what is kept of the input.
+void Linear::find_unscaled(const Pass& pass, ConstMatrix x) const {
+  if (!drops(pass)) return multiply_by_all(pass, x, pass[unscaled_], Write::replace);
+  for_projections(pass, [&](const Weights& own, int64_t first) {
+    const ConstMatrix input = own.lora_a.rows > 0 ? adapter_input(pass, {own.lora_a}, x) : x;
+    multiply(pass, own.base, input, pass[unscaled_].column_range(first, own.base.rows), {});
+  });
+  multiply_by_adapters(pass, x, pass[unscaled_], Write::add);
+}
+
+void Linear::forward(const Pass& pass, ConstMatrix x, Matrix y, Write write) const {
+  if (dora_.is_used(pass)) {
+    dora_.find(pass, weights_);
+    find_unscaled(pass, x);
+    pass.kernels().multiply(pass[unscaled_], dora_.factors(pass), y, write);
+    for_projections(pass, [&](const Weights& own, int64_t first) {
+      if (!drops(pass) || own.lora_a.rows == 0) return;
+      pass.kernels().scale(x, pass[dropped_], -1, Write::replace);
+      pass.kernels().dropout(x, pass.dropout_keys(), pass[dropped_], dropout_of(pass, own.lora_a, Write::add));
+      multiply(pass, own.base, pass[dropped_], y.column_range(first, own.base.rows), {.scale = -1, .write = Write::add});
+    });
+  } else {
+    multiply_by_all(pass, x, y, write);
+  }
   for (int64_t index = 0, column = 0; index < std::ssize(weights_); ++index) {
     const int64_t outputs = pass.weights(weights_[index]).base.rows;
     if (biases_[index]) pass.kernels().add_bias(pass.values(biases_[index]), y.column_range(column, outputs));
@@ -160,10 +178,29 @@ void Linear::forward(const Pass& pass, ConstMatrix x, Matrix y, Write write) con
   }
 }
 
+ConstMatrix Linear::unscaled_gradient(const Pass& pass, ConstMatrix dy) const {
+  return dora_.is_used(pass) ? pass[d_unscaled_] : dy;
+}
+
+void Linear::find_magnitudes_gradient(const Pass& pass, ConstMatrix x, ConstMatrix dy) const {
+  if (pass.is_stale()) find_unscaled(pass, x);
+  for_projections(pass, [&](const Weights& own, int64_t first) {
+    if (own.magnitudes.gradient.empty()) return;
+    const Matrix terms = pass[unscaled_].column_range(first, own.base.rows);
+    pass.kernels().multiply(terms, dora_.inverse_norms(pass).column_range(first, terms.columns), terms, Write::replace);
+    pass.kernels().multiply(terms, dy.column_range(first, terms.columns), terms, Write::replace);
+    pass.kernels().add_bias_backward(terms, own.magnitudes.gradient);
+  });
+}
+
 void Linear::find_low_rank_gradient(const Pass& pass, ConstMatrix dy) const {
+  if (dora_.is_used(pass)) {
+    if (pass.is_stale()) dora_.find(pass, weights_);
+    pass.kernels().multiply(dy, dora_.factors(pass), pass[d_unscaled_], Write::replace);
+  }
   for (const Stack& b : stacks_of(pass, &Weights::lora_b))
-    multiply_back(pass, b.weight, b.of_outputs(dy), b.of_low_rank(pass[d_low_rank_]),
-                  {.scale = pass.workplace().lora_scale, .parts = b.parts});
+    multiply_back(pass, b.weight, b.of_outputs(unscaled_gradient(pass, dy)), b.of_low_rank(pass[d_low_rank_]),
+                  {.scale = b.lora_scale, .parts = b.parts});
 }
 
 void Linear::find_input_gradient(const Pass& pass, ConstMatrix dy, Matrix dx, Write write) const {
@@ -172,13 +209,18 @@ void Linear::find_input_gradient(const Pass& pass, ConstMatrix dy, Matrix dx, Wr
     const Matrix d_low = a.of_low_rank(pass[d_low_rank_]);
     if (drops(pass)) {
       multiply_back(pass, a.weight, d_low, pass[dropped_], {});
+      for_projections(pass, [&](const Weights& own, int64_t first) {
+        if (own.magnitudes.rows == 0 || first != a.first_output) return;
+        for (const auto& [gradient, sign] : {std::pair(unscaled_gradient(pass, dy), 1.0F), {dy, -1.0F}})
+          multiply_back(pass, own.base, gradient.column_range(first, own.base.rows), pass[dropped_], {.scale = sign, .write = Write::add});
+      });
       pass.kernels().dropout(pass[dropped_], pass.dropout_keys(), dx, dropout_of(pass, a.weight, next_write()));
     } else {
       multiply_back(pass, a.weight, d_low, dx, {.write = next_write()});
     }
   }
   for (const Stack& base : stacks_of(pass, &Weights::base))
-    multiply_back(pass, base.weight, base.of_outputs(dy), dx, {.scale = scale_, .write = next_write()});
+    multiply_back(pass, base.weight, base.of_outputs(drops(pass) ? dy : unscaled_gradient(pass, dy)), dx, {.scale = scale_, .write = next_write()});
 }
 
 void Linear::start_backward(const Pass& pass, ConstMatrix dy, Matrix dx) const {
@@ -187,6 +229,7 @@ void Linear::start_backward(const Pass& pass, ConstMatrix dy, Matrix dx) const {
 }
 
 void Linear::finish_backward(const Pass& pass, ConstMatrix x, ConstMatrix dy) const {
+  if (dora_.is_used(pass)) find_magnitudes_gradient(pass, x, dy);
   const Matrix low = pass[low_rank_];
   for (const Stack& a : stacks_of(pass, &Weights::lora_a)) {
     const ConstMatrix input = adapter_input(pass, a, x);
@@ -194,8 +237,8 @@ void Linear::finish_backward(const Pass& pass, ConstMatrix x, ConstMatrix dy) co
     add_gradient(pass, a.weight, input, a.of_low_rank(pass[d_low_rank_]), {});
   }
   for (const Stack& b : stacks_of(pass, &Weights::lora_b))
-    add_gradient(pass, b.weight, b.of_low_rank(low), b.of_outputs(dy),
-                 {.scale = pass.workplace().lora_scale, .parts = b.parts});
+    add_gradient(pass, b.weight, b.of_low_rank(low), b.of_outputs(unscaled_gradient(pass, dy)),
+                 {.scale = b.lora_scale, .parts = b.parts});
   for (const Stack& base : stacks_of(pass, &Weights::base))
     add_gradient(pass, base.weight, x, base.of_outputs(dy), {.scale = scale_});
 

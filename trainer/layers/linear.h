@@ -1,6 +1,6 @@
 #pragma once
 
-#include "trainer/layers/pass.h"
+#include "trainer/layers/dora.h"
 
 namespace ballast {
 
@@ -29,8 +29,17 @@ class Linear {
   void start_backward(const Pass& pass, ConstMatrix dy, Matrix dx) const;
   void finish_backward(const Pass& pass, ConstMatrix x, ConstMatrix dy) const;
 
+  const Weights& first_weights(const Pass& pass) const { return pass.weights(weights_.front()); }
+
  private:
   struct Stack;
+  using ProjectionWork = std::function<void(const Weights&, int64_t first_output)>;
+
+  void for_projections(const Pass& pass, const ProjectionWork& work) const;
+  void multiply_by_all(const Pass& pass, ConstMatrix x, Matrix y, Write write) const;
+  void find_unscaled(const Pass& pass, ConstMatrix x) const;
+  ConstMatrix unscaled_gradient(const Pass& pass, ConstMatrix dy) const;
+  void find_magnitudes_gradient(const Pass& pass, ConstMatrix x, ConstMatrix dy) const;
 
   std::vector<Stack> stacks_of(const Pass& pass, Weight Weights::* member) const;
   ConstMatrix adapter_input(const Pass& pass, const Stack& a, ConstMatrix x) const;
@@ -42,6 +51,8 @@ class Linear {
   float scale_ = 1;
   BufferHandle low_rank_, d_low_rank_;  // the adapters' products with A, side by side, and their gradient
   BufferHandle dropped_;
+  DoraFactors dora_;
+  BufferHandle unscaled_, d_unscaled_;  // the product before DoRA's factors, and its gradient
 };
 
 }  // namespace ballast

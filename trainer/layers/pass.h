@@ -21,6 +21,7 @@ struct Tokens {
   Indices dropout_keys;                  // one for each token of the global batch
   Indices labelled;                      // the tokens whose next one is trained
   Indices targets;                       // and those next ones
+  Indices trained_rows;  // for each token, its place among the embedding's trained rows, or -1
   std::vector<int32_t> sample_edges;     // from 0 to the number of tokens, with the earlier ones
   std::optional<uint64_t> dropout_seed;  // none in evaluation
   int64_t earlier = 0;                   // in generation, the tokens that an earlier pass left in the saved buffers
@@ -30,6 +31,9 @@ struct Tokens {
   std::vector<int32_t> row_edges;
   // For each of those rows, the sums of Kernels::route's `shares` over all the blocks. Empty with no auxiliary loss.
   Matrix row_shares;
+  // In preference training, for each labelled token: its loss, and the weight that the objective then gives that.
+  std::span<float> label_losses;
+  std::span<const float> label_weights;
 };
 
 // What the step tells a block's mixture of experts.
@@ -55,9 +59,30 @@ struct Weight {
   uint64_t name_hash = 0;    // which gives an adapter its own dropout
 };
 
+// Some tokens' rows of a frozen embedding or head, which are trained in their place.
+struct TokenRows {
+  // Tokens with consecutive ids.
+  struct Run {
+    int64_t first_id, first_row, count;
+  };
+
+  // Writes the rows over those of the table, so that all else can use that as it is.
+  void put_in_table(Kernels& kernels) const {
+    for (const Run& run : runs)
+      kernels.convert(rows.values().row_range(run.first_row, run.count), table.row_range(run.first_id, run.count));
+  }
+
+  Weight rows;
+  Matrix table;
+  std::span<const Run> runs;  // none if no row is trained
+};
+
 // A declared tensor, and its adapter if it has one.
 struct Weights {
   Weight base, lora_a, lora_b;
+  Weight magnitudes;  // DoRA's
+  float lora_scale = 0;
+  TokenRows tokens;
 };
 
 // A row for each token, with its heads side by side.
@@ -81,8 +106,8 @@ struct Workplace {
   std::function<void(Bytes)> zero;
   BufferSizes sizes;
   NumberType storage_type = NumberType::fp32;  // of the job's trainable weights
-  float lora_scale = 0;
   float lora_dropout = 0;
+  float noise_alpha = 0;  // NEFTune's
   Bytes expansion;  // room for any one of a block's matrices that expands, or for a run of experts
   Bytes attention_workspace;
   std::vector<ConstMatrix> rotary_tables;

@@ -10,6 +10,7 @@
 #include "io/weights/safetensors.h"
 #include "io/weights/weight_formats.h"
 #include "trainer/model/adapter_fields.h"
+#include "trainer/model/adapter_variants.h"
 #include "trainer/model/parameter_adapters.h"
 
 namespace ballast {
@@ -44,7 +45,7 @@ void narrow_saved_modules(Config& theirs, const Architecture& model, const Weigh
 }
 
 std::set<std::string> modules_in(const fs::path& file, const Architecture& model, const std::set<std::string>& whole,
-                                 const std::vector<std::string>& of_parameters) {
+                                 const std::vector<std::string>& of_parameters, const JsonSettings& saved) {
   const std::vector<std::string> names = WeightFiles::of_file(file).names();
   std::set<std::string> unexplained(names.begin(), names.end());
   for (const std::string& name : of_parameters) unexplained.erase(name);
@@ -54,6 +55,10 @@ std::set<std::string> modules_in(const fs::path& file, const Architecture& model
       throw InputError("{}: lacks {}, which is among its modules_to_save. Save the adapter again.", text_of(file),
                        module);
   }
+  for (const std::string& module : model.modules(Kind::table))
+    if (saved.is_on("trainable_token_indices")) unexplained.erase(token_rows_tensor(module));
+  for (const std::string& module : all_projections(model))
+    if (saved.flag("use_dora", false)) unexplained.erase(magnitudes_tensor(module));
   std::set<std::string> modules;
   for (const std::string& module : all_projections(model))
     if (unexplained.erase(lora_tensor(module, 'A')) + unexplained.erase(lora_tensor(module, 'B')) > 0)
@@ -126,6 +131,7 @@ std::set<std::string> adapted_modules(const Architecture& model, const Config& c
           text_of(config.file), target);
     std::ranges::copy_if(candidates, std::inserter(modules, modules.end()), matches);
   }
+  std::erase_if(modules, [&](const std::string& module) { return !is_in_adapted_layer(model, config, module); });
   return modules;
 }
 
@@ -207,7 +213,7 @@ void adopt_adapter(Config& config, Architecture& model, const fs::path& adapter_
   const auto given = std::ssize(lora.target_modules);
   const fs::path file = adapter_weights_file(adapter_folder);
   const std::set<std::string> modules =
-      modules_in(file, model, whole, adopt_parameters(config, model, saved, WeightFiles::of_file(file)));
+      modules_in(file, model, whole, adopt_parameters(config, model, saved, WeightFiles::of_file(file)), saved);
   if (!asked.empty() && asked != modules)
     disagree(lora.target_linear ? "lora_target_linear" : "lora_target_modules", "target_modules");
 
@@ -217,7 +223,9 @@ void adopt_adapter(Config& config, Architecture& model, const fs::path& adapter_
   // The targets that adopt_parameters has added stay.
   lora.target_modules.erase(lora.target_modules.begin(), lora.target_modules.begin() + given);
   std::ranges::copy(peft_targets(model, modules), std::back_inserter(lora.target_modules));
-  if (lora.dropout == 0 && saved.is_on("lora_dropout")) {
+  if (!lora.layers.empty() && adapted_modules(model, config) != modules) disagree("peft_layers_to_transform", "target_modules");
+  adopt_variants(config, model, saved);
+  if (lora.dropout == 0 && !config.data.preference && saved.is_on("lora_dropout")) {
     lora.dropout = saved.positive("lora_dropout");
     if (lora.dropout >= 1) saved.refuse("lora_dropout", "must be below 1");
     log::info("Using the adapter's own dropout, {}", lora.dropout);

@@ -14,10 +14,10 @@ constexpr std::string_view merge_it = "Merge the adapter with PEFT, and train fr
 
 constexpr std::string_view honoured =
     "peft_type task_type r lora_alpha lora_dropout use_rslora modules_to_save bias init_lora_weights target_modules "
-    "exclude_modules layers_to_transform layers_pattern";
+    "exclude_modules layers_to_transform layers_pattern use_dora rank_pattern alpha_pattern trainable_token_indices";
 
-// With experts, adopt_parameters reads these.
-constexpr std::string_view for_experts = "target_parameters rank_pattern alpha_pattern";
+// With experts, adopt_parameters reads this.
+constexpr std::string_view for_experts = "target_parameters";
 
 constexpr std::string_view harmless =
     // Where the adapter came from, and how it was trained and run there.
@@ -87,7 +87,7 @@ void check_targets(const JsonSettings& saved, const Architecture& model, const s
 void refuse_lora_variants(const JsonSettings& saved, const Architecture& model) {
   if (saved.text("peft_type", "LORA") != "LORA") saved.refuse("peft_type", "isn't supported: only LORA is");
   for (const char* key :
-       {"use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "lora_bias", "layer_replication",
+       {"use_qalora", "fan_in_fan_out", "lora_bias", "layer_replication",
         "alora_invocation_tokens", "target_parameters", "arrow_config", "ensure_weight_tying"})
     if (saved.is_on(key) && (model.mixtures() == 0 || !is_among(for_experts, key)))
       saved.refuse(key, fmt::format("isn't supported. {}", merge_it));

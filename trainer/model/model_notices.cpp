@@ -9,6 +9,7 @@
 #include "io/tokenizer/tokenizer.h"
 #include "trainer/model/adapter.h"
 #include "trainer/model/adapter_notices.h"
+#include "trainer/model/adapter_variants.h"
 #include "trainer/model/config_fields.h"
 #include "trainer/model/lookalike_rows.h"
 
@@ -96,7 +97,8 @@ void report_unlearnable_tokens(const Architecture& model, const Config& config, 
   if (train.sample_count() == 0 || trains_table(model, config, model.head_module())) return;
   std::optional<Tokenizer> tokenizer;
   if (needs_tokenizer(config.data)) tokenizer = Tokenizer::of_model(folder, config.data.tokens);
-  const std::vector<int32_t> ids = most_trained(count_labels(train, model.vocab_size()), tokenizer);
+  std::vector<int32_t> ids = most_trained(count_labels(train, model.vocab_size()), tokenizer);
+  std::erase_if(ids, [&](int32_t id) { return trains_row(model, config, model.head_module(), id); });
   const std::map<int32_t, int64_t> lookalikes = lookalikes_in_head(model, config, folder, ids);
   if (lookalikes.empty()) return;
 

@@ -8,8 +8,8 @@
 #include <ranges>
 
 #include "io/error.h"
-#include "io/regex.h"
 #include "trainer/model/adapter.h"
+#include "trainer/model/adapter_variants.h"
 #include "trainer/model/file_layouts.h"
 
 namespace ballast {
@@ -56,20 +56,7 @@ bool is_named(const std::string& parameter, const std::string& target) {
   return ("." + parameter).ends_with("." + target);
 }
 
-// The value of the first of PEFT's patterns that matches the end of a name.
-double by_pattern(const JsonSettings& saved, const std::string& key, const std::string& name, double otherwise) {
-  const JsonSettings patterns = saved.section(key);
-  for (const std::string& pattern : patterns.keys()) {
-    try {
-      if (Regex(fmt::format("(.*\\.)?({})", pattern)).matches_whole(name)) return patterns.positive(pattern);
-    } catch (const std::invalid_argument&) {
-      saved.refuse(key, "has a pattern that Ballast can't read. Give whole names in its place");
-    }
-  }
-  return otherwise;
-}
-
-// Ballast has one scale for all the adapters, and one rank but for the doubled one.
+// The adapters of experts and routers have the config's scale, and its rank but for the doubled one.
 int64_t rank_multiple(const JsonSettings& saved, const std::string& name, int64_t most) {
   const double rank = by_pattern(saved, "rank_pattern", name, saved.positive("r"));
   const double multiple = rank / saved.positive("r");
@@ -124,6 +111,7 @@ std::map<std::string, int64_t> adapted_parameters(const Architecture& model, con
     for (const Candidate& it : candidates | std::views::filter(matches)) ranks[it.tensor->name] = lora.rank;
   }
   if (!candidates.empty()) add_named_as_modules(model, config, candidates, ranks);
+  std::erase_if(ranks, [&](const auto& entry) { return !is_in_adapted_layer(model, config, entry.first); });
   if (!ranks.empty() && lora.dropout > 0)
     throw InputError("{}: lora_dropout must be 0 with an adapter on {}, or PEFT can't load the result. Remove it.",
                      text_of(config.file), ranks.begin()->first);
@@ -152,7 +140,6 @@ std::string peft_module_of(const std::string& parameter, const std::vector<std::
 std::vector<std::string> adopt_parameters(Config& config, const Architecture& model, const JsonSettings& saved,
                                           const WeightFiles& weights) {
   if (model.mixtures() == 0) return {};
-  for (const std::string& module : model.modules(Kind::projection)) rank_multiple(saved, module, 1);
   LoraConfig theirs{.rank = saved.size("r")};
   std::vector<std::string> names;
   const std::vector<std::string> targets = saved.texts("target_parameters");

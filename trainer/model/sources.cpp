@@ -8,8 +8,8 @@
 #include "io/json.h"
 #include "io/tokenizer/tokenizer.h"
 #include "trainer/model/adapter.h"
+#include "trainer/model/adapter_variants.h"
 #include "trainer/model/config_fields.h"
-#include "trainer/model/parameter_adapters.h"
 #include "trainer/plan/limits.h"
 
 namespace ballast {
@@ -24,11 +24,14 @@ bool changes_vocabulary(const Config& config) {
   return config.data.tokens != TokenChanges() || config.rounds_vocabulary;
 }
 
-const std::string* first_new_token(const Architecture& model, const Split& data) {
-  for (int64_t index = 0; index < data.sample_count(); ++index)
-    for (const int32_t id : data.sample(index).ids)
-      if (id >= model.new_tokens.begin()->first && model.new_tokens.contains(id)) return &model.new_tokens.at(id);
-  return nullptr;
+// The first token of the data that is one of the `untrained`.
+std::optional<int32_t> first_among(const std::set<int32_t>& untrained, const Split& data, std::span<const int32_t> Sample::* member) {
+  for (int64_t index = 0; !untrained.empty() && index < data.sample_count(); ++index) {
+    const Sample sample = data.sample(index);
+    for (const int32_t id : sample.*member)
+      if (id >= *untrained.begin() && untrained.contains(id)) return id;
+  }
+  return {};
 }
 
 }  // namespace
@@ -46,8 +49,8 @@ ModelSources fetch_model(const Config& config, hub::Parts parts) {
   if (parts == hub::Parts::config) return sources;
   Config completed = config;
   const Architecture model = describe_model(completed, sources);
-  adapted_modules(model, completed);
-  adapted_parameters(model, completed);
+  adapter_shapes(model, completed);
+  trained_tokens(model, completed);
   saved_modules(model, completed);
   sources.model = hub::model_folder(config.base_model, config.revision_of_model, parts);
   return sources;
@@ -101,14 +104,21 @@ std::vector<int32_t> adapter_rows_to_reset(const Architecture& model, const Conf
 PreparedData prepare_data_for(const Architecture& model, const Config& config, const ModelSources& sources,
                               hub::Lookup lookup) {
   PreparedData data = prepare_data(config, sources.model, model.vocab_size(), lookup);
-  if (model.new_tokens.empty() ||
-      (trains_table(model, config, model.embedding_module()) && trains_table(model, config, model.head_module())))
-    return data;
-  if (const std::string* token = first_new_token(model, data.train))
+  const bool has_rows = config.lora && !config.lora->trained_tokens.empty();
+  for (const std::string& module : {model.embedding_module(), model.head_module()}) {
+    std::set<int32_t> untrained;
+    for (const int32_t id : model.new_tokens | std::views::keys)
+      if (!trains_row(model, config, module, id)) untrained.insert(id);
+    // A job that names the rows to train may have a token that the model only reads.
+    const bool only_as_label = has_rows && module == model.head_module();
+    const std::optional<int32_t> id = first_among(untrained, data.train, only_as_label ? &Sample::labels : &Sample::ids);
+    if (!id) continue;
     throw InputError(
         "{}: the data has the added token {:?}, whose rows of the embedding and the head {} would leave untrained. "
-        "Add `{}`.",
-        text_of(config.file), *token, config.lora ? "LoRA" : "this job", setting_to_train_rows(model, config));
+        "Add `{}`{}.",
+        text_of(config.file), model.new_tokens.at(*id), config.lora ? "LoRA" : "this job", setting_to_train_rows(model, config),
+        config.lora ? fmt::format(", or train only its rows with `peft_trainable_token_indices: {{{1}: [{0}], lm_head: [{0}]}}`", *id, model.design().embedding.module) : "");
+  }
   return data;
 }
 

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "io/weights/quantized.h"
+#include "trainer/plan/moments.h"
 #include "trainer/optim/update_rule.h"
 
 namespace ballast {
@@ -8,11 +8,11 @@ namespace {
 
 using checkpoint::ElementType;
 
-// With its moments in fp32, or in blocks of 8-bit codes.
+// With its moments in fp32, or in blocks of 8-bit or 4-bit codes.
 class AdamW final : public UpdateRule {
  public:
   explicit AdamW(RankState& rank)
-      : rank_(rank), eight_bit_(rank.job.config.optimizer.kind == OptimizerConfig::Kind::adamw_8bit) {
+      : rank_(rank), coding_(moment_coding(rank.job.config.optimizer.kind)) {
     for (const Shard& shard : rank.shards) {
       const SegmentBuffers& it = shard.buffers;
       for (const Buffer& buffer : {it.first_moment, it.second_moment, it.first_scales, it.second_scales})
@@ -36,10 +36,10 @@ class AdamW final : public UpdateRule {
                          .one_minus_beta1 = static_cast<float>(1 - config.beta1),
                          .one_minus_beta2 = static_cast<float>(1 - config.beta2)};
     Kernels& kernels = rank_.device.kernels(piece.shard.optimizer_stream());
-    if (eight_bit_) {
-      kernels.adamw_8bit(piece.gradient(), piece.masters(), piece.of<uint8_t>(first_moment),
-                         scales(piece, first_scales), piece.of<uint8_t>(second_moment), scales(piece, second_scales),
-                         copy, spec);
+    if (coding_) {
+      (kernels.*(coding_->codes_per_byte == 1 ? &Kernels::adamw_8bit : &Kernels::adamw_4bit))(
+          piece.gradient(), piece.masters(), codes(piece, first_moment), scales(piece, first_scales),
+          codes(piece, second_moment), scales(piece, second_scales), copy, spec);
     } else {
       kernels.adamw(piece.gradient(), piece.masters(), piece.of<float>(first_moment), piece.of<float>(second_moment),
                     copy, spec);
@@ -51,15 +51,16 @@ class AdamW final : public UpdateRule {
     const int64_t elements = piece.tensor.elements();
     std::vector<HeldArray> arrays;
     const auto add = [&](const std::string& field, OptimizerArray values, OptimizerArray block_scales) {
-      if (!eight_bit_) {
+      if (!coding_) {
         arrays.push_back({{name, field, ElementType::f32, elements},
                           piece.own.in_tensor,
                           std::as_writable_bytes(piece.of<float>(values))});
         return;
       }
-      arrays.push_back({{name, field, ElementType::u8, elements}, piece.own.in_tensor, piece.of<std::byte>(values)});
-      arrays.push_back({{name, field + "_scale", ElementType::f32, divide_up(elements, moment_block_elements)},
-                        piece.own.in_tensor / moment_block_elements,
+      const auto [per_byte, block] = *coding_;
+      arrays.push_back({{name, field, ElementType::u8, divide_up(elements, per_byte)}, piece.own.in_tensor / per_byte,
+                        std::as_writable_bytes(codes(piece, values))});
+      arrays.push_back({{name, field + "_scale", ElementType::f32, divide_up(elements, block)}, piece.own.in_tensor / block,
                         std::as_writable_bytes(scales(piece, block_scales))});
     };
     add("exp_avg", first_moment, first_scales);
@@ -68,12 +69,11 @@ class AdamW final : public UpdateRule {
   }
 
  private:
-  static std::span<float> scales(const Piece& piece, OptimizerArray array) {
-    return piece.of<float>(array, moment_block_elements);
-  }
+  std::span<uint8_t> codes(const Piece& piece, OptimizerArray array) const { return piece.of<uint8_t>(array, coding_->codes_per_byte); }
+  std::span<float> scales(const Piece& piece, OptimizerArray array) const { return piece.of<float>(array, coding_->block_elements); }
 
   RankState& rank_;
-  bool eight_bit_;
+  std::optional<MomentCoding> coding_;
 };
 
 }  // namespace

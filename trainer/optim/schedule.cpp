@@ -40,15 +40,30 @@ double Schedule::deepspeed_share(int64_t step) const {
   return (real(total_steps_) - done) / std::max(1.0, real(total_steps_) - warmup);
 }
 
+double Schedule::share_in_phases(int64_t done) const {
+  using enum OptimizerConfig::Phases::Curve;
+  const OptimizerConfig::Phases& it = *optimizer_.phases;
+  const auto falling = [&](OptimizerConfig::Phases::Curve curve, double progress) {
+    const double fallen = curve == linear ? progress : curve == root ? std::sqrt(progress) : (1 - std::cos(std::numbers::pi * progress)) / 2;
+    return std::lerp(1.0, it.min_lr_ratio, fallen);
+  };
+  if (done < warmup_steps_) return falling(it.warmup, 1 - real(done) / real(warmup_steps_));
+  const int64_t decayed = done - warmup_steps_ - it.stable_steps.value_or(total_steps_ - warmup_steps_ - it.decay_steps);
+  if (decayed < 0) return 1;
+  return decayed < it.decay_steps ? falling(it.decay, real(decayed) / real(it.decay_steps)) : it.min_lr_ratio;
+}
+
 double Schedule::learning_rate(int64_t step) const {
   using enum OptimizerConfig::Schedule;
   const double peak = *optimizer_.learning_rate;
   if (optimizer_.warmup_type) return std::lerp(optimizer_.warmup_min_lr.value_or(0), peak, deepspeed_share(step));
   const int64_t done = step - 1;
   if (optimizer_.schedule == constant) return peak;
+  if (optimizer_.schedule == warmup_stable_decay) return peak * share_in_phases(done);
   if (done < warmup_steps_) return peak * real(done) / real(warmup_steps_);
   if (optimizer_.schedule == constant_with_warmup) return peak;
-  const double progress = real(done - warmup_steps_) / real(std::max<int64_t>(1, total_steps_ - warmup_steps_));
+  const int64_t end = whole_part(real(total_steps_) * optimizer_.cosine_constant_lr_ratio.value_or(1));
+  const double progress = std::min(1.0, real(done - warmup_steps_) / real(std::max<int64_t>(1, end - warmup_steps_)));
   if (optimizer_.schedule == linear) return peak * (1 - progress);
   return peak * std::lerp(optimizer_.cosine_min_lr_ratio, 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
 }

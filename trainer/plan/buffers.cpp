@@ -32,7 +32,7 @@ int64_t most_for_attention(const Job& job, const auto& size) {
 // For as many whole rows as keep a GPU busy. A micro-batch of more, or of many short samples, takes several calls.
 int64_t gpu_attention_bytes(const Job& job, int rank, const RowShare& share, int64_t micro_batch_rows) {
   const int64_t length = job.config.data.sequence_len;
-  const int64_t rows = std::clamp<int64_t>(8192 / length, 1, micro_batch_rows);
+  const int64_t rows = std::clamp<int64_t>(8192 / length, 1, micro_batch_rows * job.config.data.row_tokens() / length);
   const auto bytes_of = [&](const DeclaredAttention& it) {
     return attention_scratch_bytes(attention_shape(job, rank, it), {rows * length, rows, length});
   };
@@ -93,7 +93,7 @@ void add_shared_rows(BufferList& list, const Job& job, const RowShare& share, in
   int64_t whole = 0;
   int64_t packed = 0;
   for (const RowShare::Heads& heads : share.attentions) {
-    const auto sizes = whole_heads_bytes(heads, micro_batch_rows * job.config.data.sequence_len, type);
+    const auto sizes = whole_heads_bytes(heads, micro_batch_rows * job.config.data.row_tokens(), type);
     whole = std::max(whole, std::accumulate(sizes.begin(), sizes.end(), int64_t{0}));
     // Each rank's part starts on an aligned address. A head's logarithm is one float.
     packed = std::max(packed, it.sizes.tokens * heads.widest_turn * std::max(heads.size * size_of(type), float_bytes) +
@@ -110,18 +110,20 @@ ActivationBuffers add_activations(BufferList& list, const Job& job, const Settin
                                   const RowShare& share, const Workload& workload) {
   const bool on_cpu = job.hardware.kind == DeviceKind::cpu;
   ActivationBuffers it;
-  it.totals = list.add("tokens", Place::device, 2 * sizeof(double));
+  it.totals = list.add("tokens", Place::device, (job.config.data.preference ? 4 : 2) * int64_t{sizeof(double)});
   if (workload.rows == 0) return it;
 
   const int64_t length = job.config.data.sequence_len;
-  const int64_t tokens = share.most_tokens(workload.micro_batch_rows * length);
+  const int64_t tokens = share.most_tokens(workload.micro_batch_rows * job.config.data.row_tokens());
   const int64_t tile = std::min(tokens, settings.mlp_tile_tokens);
   it.sizes = {tokens, tile, std::min<int64_t>(tile, on_cpu ? 256 : 1024), job.compute_type(rank)};
   const int64_t wave = workload.wave_size;
   const int64_t number_bytes = size_of(it.sizes.compute_type);
 
-  it.token_staging = list.add("tokens", Place::pinned, token_arrays * tokens * int64_t{sizeof(int32_t)}, wave);
+  it.token_staging = list.add("tokens", Place::pinned, token_arrays(job) * tokens * int64_t{sizeof(int32_t)}, wave);
   it.token_data = list.add("tokens", Place::device, it.token_staging.bytes, wave);
+  if (job.config.data.preference)
+    for (Buffer* buffer : {&it.label_losses, &it.label_weights}) *buffer = list.add("tokens", Place::device, tokens * float_bytes, wave);
   for (const Rotary& rotary : job.model.rotaries())
     it.rotary_tables.push_back(
         list.add("rotary table", Place::device, rotary.table_rows(length) * rotary.table_columns() * float_bytes));

@@ -50,14 +50,15 @@ struct StateBuffers {
   int64_t chunk_elements = 0;
 };
 
-// The int32 arrays that describe a micro-batch.
-constexpr int64_t token_arrays = 5;
+// The int32 arrays that describe a micro-batch. The sixth is for trained rows of the embedding.
+inline int64_t token_arrays(const Job& job) { return job.parameters.parts.front().tensors.front().token_rows ? 6 : 5; }
 
 struct ActivationBuffers {
   BufferSizes sizes;
 
   // One for each micro-batch of a wave.
   Buffer token_staging, token_data, hidden;
+  Buffer label_losses, label_weights;  // for preference training
   std::vector<Buffer> carried;
   // One for each block and micro-batch: the first on a disk, the next on the host, and the rest on the device. Those
   // that are offloaded pass through two more on the device, and those on a disk through two windows too.

@@ -8,15 +8,14 @@
 #include "checkpoint/run_folder.h"
 #include "io/log.h"
 #include "io/progress.h"
+#include "trainer/plan/moments.h"
 #include "trainer/plan/offload_folder.h"
 
 namespace ballast {
 namespace {
 
 int64_t shard_bytes(const Job& job) {
-  const int64_t weights = job.parameters.count(true);
-  if (job.config.optimizer.kind == OptimizerConfig::Kind::adamw) return 12 * weights;
-  return job.config.optimizer.kind == OptimizerConfig::Kind::adamw_8bit ? 6 * weights + weights / 32 : 4 * weights;
+  return optimizer_state_bytes(job.config.optimizer.kind, job.parameters.count(true));
 }
 
 fs::path nearest_existing(const fs::path& folder) {

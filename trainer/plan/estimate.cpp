@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <ranges>
 
+#include "trainer/plan/moments.h"
+
 namespace ballast {
 namespace {
 
@@ -55,11 +57,12 @@ double StepModel::compute_seconds(const Settings& settings, const Division::Kind
     return flops * (1 + ramp / real(tokens)) / (peak * share_of_peak);
   };
 
-  const int64_t length = job_.config.data.sequence_len;
+  const int64_t length = job_.config.data.row_tokens();
+  const int64_t sample = job_.config.data.sequence_len;
   const int64_t tokens = kind.row_share.most_tokens(workload.micro_batch_rows * length);
   const double own = real(kind.row_share.weight) / real(kind.row_share.total_weight);
   const int64_t tile = std::min(tokens, settings.mlp_tile_tokens);
-  const double attention = flops_.attention_forward(length) / real(length) * kind.row_share.heads_fraction;
+  const double attention = flops_.attention_forward(sample) / real(sample) * kind.row_share.heads_fraction;
   const double repeated = real(settings.recomputed_blocks) / real(job_.model.layers());
   // An expert gets only a share of a tile, so more of its time goes to reading its weights.
   const double of_experts = flops_.of_experts.training + repeated * flops_.of_experts.forward;
@@ -72,7 +75,11 @@ double StepModel::compute_seconds(const Settings& settings, const Division::Kind
       own * product_seconds(
                 flops_.tiled.training + flops_.head.training + repeated * (flops_.tiled.forward - flops_.unrepeated),
                 tile);
-  return each_token * real(workload.paced_rows * length);
+  // Preference training scores the answers before it knows their weights. KTO also scores mismatched ones.
+  double scoring = job_.config.data.preference ? own * flops_.head.forward : 0;
+  if (job_.config.data.preference == Preference::kto)
+    scoring += own * (flops_.whole.forward + flops_.tiled.forward + flops_.head.forward) + attention;
+  return (each_token + product_seconds(scoring, tile)) * real(workload.paced_rows * length);
 }
 
 // Nothing overlaps the trade of tokens for heads. The heads cross once going forward, and twice going back.
@@ -84,7 +91,7 @@ double StepModel::sharing_seconds(const Settings& settings, const Division::Kind
   const bool spans_nodes = ranks_on_node_[hardware.node] % share.ranks != 0;
   const double crossings = 3 + real(settings.recomputed_blocks) / real(job_.model.layers());
   const double bytes =
-      real(workload.rows * job_.config.data.sequence_len * size_of(job_.compute_type(kind.first_rank))) *
+      real(workload.rows * job_.config.data.row_tokens() * size_of(job_.compute_type(kind.first_rank))) *
       head_columns_ * crossings * share.heads_fraction;
   return bytes / (spans_nodes ? hardware.processor->network_rate : hardware.processor->peer_link_rate);
 }
@@ -97,7 +104,7 @@ double StepModel::gathered_bytes(const Settings& settings, const ShardGroups& gr
 }
 
 double StepModel::input_bytes(const Division::Kind& kind, const Workload& workload) const {
-  return real(kind.row_share.most_tokens(workload.rows * job_.config.data.sequence_len) * job_.model.hidden_size() *
+  return real(kind.row_share.most_tokens(workload.rows * job_.config.data.row_tokens()) * job_.model.hidden_size() *
               size_of(job_.compute_type(kind.first_rank)));
 }
 
@@ -111,7 +118,7 @@ DiskTraffic StepModel::disk_traffic(const Settings& settings, const Division::Ki
   const double waves = real(workload.waves);
   const double gradients = own * trainable_elements_[with_state] * sizeof(float);
   // In multiples of the gradients' size: the masters and the moments; and how often the update reads the gradients.
-  const double state = gradients * (rule == adamw ? 3 : rule == adamw_8bit ? 1.5 : 1);
+  const double state = gradients * real(optimizer_state_bytes(rule, 1024)) / (1024 * sizeof(float));
   const double gradient_reads = rule == adafactor ? 3 : 1;
   // Weights in fp32 are their own masters.
   const double own_masters =

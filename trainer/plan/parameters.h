@@ -20,7 +20,7 @@ struct Format {
 };
 
 struct Tensor {
-  enum class Role { base, saved_module, lora_a, lora_b };
+  enum class Role { base, saved_module, lora_a, lora_b, magnitudes, token_rows };
 
   // The tensor that this is a group of experts' part of; or else itself.
   struct Whole {
@@ -35,6 +35,10 @@ struct Tensor {
   Whole whole;
   bool is_multiplied = false;  // as a projection's matrix is, and not a table's
   bool decays = true;          // transformers spares biases and norms
+  double rate_factor = 1;  // multiplies the learning rate
+  // For magnitudes and token rows: the base model's tensor that they start from, and the rows' ids in that.
+  std::string origin;
+  std::vector<int64_t> ids;
   int64_t offset = 0;          // in its segment, in elements
 
   int64_t elements() const { return element_count(shape); }
@@ -69,7 +73,8 @@ struct TensorId {
 
 // Where one of a layer's declared tensors lies, and its adapter if it has one.
 struct PlacedTensor {
-  TensorId base, lora_a, lora_b;
+  TensorId base, lora_a, lora_b, magnitudes, token_rows;
+  float lora_scale = 0;
 };
 
 // One of the model's parts: the embedding, a block or the head.

@@ -52,12 +52,13 @@ std::string describe_job(const Job& job) {
     return real < 1e9 ? fmt::format("{:.1f}M", real / 1e6) : fmt::format("{:.1f}B", real / 1e9);
   };
   std::string method = job.config.lora ? "LoRA" : "full fine-tune";
+  if (job.config.lora && job.config.lora->has_magnitudes) method = "DoRA";
   if (!job.config.lora && job.parameters.count(false) > 0) method = "partial fine-tune";
   if (job.config.quantization != Quantization::none)
     method += job.config.quantization == Quantization::nf4 ? " on NF4" : " on int8";
-  return fmt::format("{}, {} of {} weights trained, {} row{} of {} tokens a step", method, count(trainable),
+  return fmt::format("{}, {} of {} weights trained, {} row{} of {}{} tokens a step", method, count(trainable),
                      count(trainable + job.parameters.count(false)), job.global_batch_size(),
-                     job.global_batch_size() == 1 ? "" : "s", job.config.data.sequence_len);
+                     job.global_batch_size() == 1 ? "" : "s", job.config.data.has_pairs() ? "2 x " : "", job.config.data.sequence_len);
 }
 
 std::string usage(int64_t needed, int64_t capacity) {
@@ -150,7 +151,7 @@ std::string describe_settings(const Job& job, const Plan& plan) {
   std::string text = fmt::format("sharding {}, offload {}, {} of {} blocks recomputed, micro-batch {}, wave {}",
                                  name_of(it.sharding), offloaded.empty() ? "none" : offloaded, it.recomputed_blocks,
                                  job.model.layers(), it.micro_batch_size, it.wave_size);
-  if (it.mlp_tile_tokens < it.micro_batch_size * job.config.data.sequence_len)
+  if (it.mlp_tile_tokens < it.micro_batch_size * job.config.data.row_tokens())
     text += fmt::format(", MLP tiles of {}", it.mlp_tile_tokens);
   if (it.row_ranks > 1) text += fmt::format(", {} ranks to a row", it.row_ranks);
   return it.keep_gathered ? text + ", gathered weights kept" : text;
@@ -184,6 +185,8 @@ std::string plan_table(const Job& job, const Plan& plan, std::optional<int64_t> 
   text += fmt::format("Estimate, from {} rates: {:.3g} s a step, {:.2f} hours for {} {} steps\n",
                       job.hardware.calibrated ? "the doctor's" : "nominal", plan.step_seconds,
                       plan.step_seconds * static_cast<double>(counted) / 3600, steps ? "all" : "each", counted);
+  if (needs_reference(job.config))
+    text += "Before that, the reference is scored once, in about a third of the time of the first epoch.\n";
   if (const std::optional<double> gain = gain_over_even_split(job, plan))
     text += std::isinf(*gain)
                 ? "With equal shares it wouldn't fit.\n"

@@ -170,7 +170,7 @@ class Search {
   }
 
   std::vector<int64_t> tiles(int64_t micro_batch_size) const {
-    std::vector<int64_t> sizes{micro_batch_size * job_.config.data.sequence_len};
+    std::vector<int64_t> sizes{micro_batch_size * job_.config.data.row_tokens()};
     for (const int64_t size : {8192, 2048, 512})
       if (size < sizes.front()) sizes.push_back(size);
     return choices(tuning_.mlp_tile_tokens, sizes);

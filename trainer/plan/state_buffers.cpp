@@ -1,8 +1,8 @@
 // The buffers for a rank's weights, gradients and optimizer state, wherever each unit keeps them.
 #include <algorithm>
 
-#include "io/weights/quantized.h"
 #include "trainer/plan/buffers.h"
+#include "trainer/plan/moments.h"
 
 namespace ballast {
 namespace {
@@ -46,10 +46,10 @@ void add_slots(BufferList& list, std::string_view name, const Parameters& parame
 // The sizes of the optimizer's arrays for this many weights, in the order of SegmentBuffers::optimizer_arrays.
 std::array<int64_t, 6> optimizer_bytes(const Job& job, int64_t elements) {
   const int64_t floats = elements * float_bytes;
-  const int64_t scales = floats / moment_block_elements;
   if (job.config.optimizer.kind == OptimizerConfig::Kind::adamw) return {floats, floats, floats, floats};
   if (job.config.optimizer.kind == OptimizerConfig::Kind::adafactor) return {floats, floats};
-  return {floats, floats, elements, elements, scales, scales};
+  const auto [codes_per_byte, block] = moment_coding(job.config.optimizer.kind).value();
+  return {floats, floats, elements / codes_per_byte, elements / codes_per_byte, floats / block, floats / block};
 }
 
 SegmentBuffers add_own_range(BufferList& list, const Job& job, const Settings& settings, const Segment& segment,

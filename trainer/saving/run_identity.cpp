@@ -4,6 +4,7 @@
 
 #include "checkpoint/base_model.h"
 #include "trainer/model/adapter.h"
+#include "trainer/model/adapter_variants.h"
 #include "trainer/model/parameter_adapters.h"
 
 namespace ballast {
@@ -45,6 +46,12 @@ checkpoint::RunInfo describe_run(const Inputs& inputs) {
                    peft_targets(job.model, adapted_modules(job.model, config)),
                    peft_saved_modules(job.model, config)};
   for (const auto& [name, rank] : adapted_parameters(job.model, config)) run.adapter->target_parameters.push_back(name);
+  for (const auto& [module, shape] : adapter_shapes(job.model, config)) {
+    run.adapter->has_magnitudes = config.lora->has_magnitudes;
+    if (shape.rank != config.lora->rank) run.adapter->ranks[module] = shape.rank;
+    if (shape.alpha != config.lora->alpha) run.adapter->alphas[module] = shape.alpha;
+  }
+  if (run.adapter) run.adapter->trained_tokens = trained_tokens(job.model, config);
   for (const Segment& segment : job.parameters.segments)
     for (const Tensor& tensor : segment.tensors)
       if (segment.trainable) run.tensors.push_back({tensor.name, tensor.shape});

@@ -54,6 +54,9 @@ class Passage {
   // For bytes that the host's stream makes: `fill` writes them into memory from which they reach `kept`.
   void produce(Bytes kept, const HostWork& fill);
 
+  // For when the disk has been written in another way.
+  void forget() { windows_[0].holds = windows_[1].holds = {}; }
+
  private:
   struct Window {
     Bytes memory;

@@ -43,9 +43,11 @@ int64_t InitialWeights::other_models_bytes(const Architecture& model) const {
 }
 
 std::string InitialWeights::name_in_base(const Job& job, const Tensor& tensor) const {
-  if (tensor.is_adapter()) return "";
-  const std::string name =
-      tensor.whole.name.substr(tensor.role == Tensor::Role::saved_module ? saved_tensor("").size() : 0);
+  if (tensor.is_adapter() || !tensor.origin.empty()) return "";
+  return stored_name(job, tensor.whole.name.substr(tensor.role == Tensor::Role::saved_module ? saved_tensor("").size() : 0));
+}
+
+std::string InitialWeights::stored_name(const Job& job, const std::string& name) const {
   std::string stored = base_.stored_name(name);
   const std::string embedding = base_.stored_name(job.model.embedding_module() + ".weight");
   if (!job.model.design().tied_embeddings || (stored != embedding && stored != head_name(job))) return stored;
@@ -54,7 +56,8 @@ std::string InitialWeights::name_in_base(const Job& job, const Tensor& tensor) c
 
 bool InitialWeights::is_in_adapter(const Tensor& tensor) const {
   if (!adapter_ || tensor.role == Tensor::Role::base) return false;
-  return tensor.role != Tensor::Role::saved_module || adapter_->files().contains(tensor.name);
+  const bool may_be_new = tensor.role == Tensor::Role::saved_module || tensor.role == Tensor::Role::token_rows;
+  return !may_be_new || adapter_->files().contains(tensor.name);
 }
 
 StoredPart InitialWeights::in_adapter(const Tensor& tensor) const {
@@ -110,6 +113,12 @@ void InitialWeights::read(const Job& job, const Tensor& tensor, int64_t first, s
     adapter_->read(in_adapter(tensor).name, first, into);
   } else if (const std::string name = name_in_base(job, tensor); !name.empty()) {
     base_.read(name, first, into);
+  } else if (tensor.role == Tensor::Role::token_rows) {
+    for (int64_t count = 0; !into.empty(); first += count, into = into.subspan(count)) {
+      const int64_t column = first % tensor.columns();
+      count = std::min(std::ssize(into), tensor.columns() - column);
+      base_.read(stored_name(job, tensor.origin), tensor.ids[first / tensor.columns()] * tensor.columns() + column, into.first(count));
+    }
   } else if (tensor.role == Tensor::Role::lora_b) {
     std::ranges::fill(into, 0.0F);
   } else {

@@ -21,13 +21,16 @@ class InitialWeights {
   NumberType base_type(const Architecture& model) const;
   int64_t other_models_bytes(const Architecture& model) const;
 
+  bool has_adapter() const { return adapter_.has_value(); }
+
   // Refuses files with a tensor that is missing, has another shape, or would be left out of the model.
   void check(const Job& job) const;
 
   void read(const Job& job, const Tensor& tensor, int64_t first, std::span<float> into) const;
 
  private:
-  std::string name_in_base(const Job& job, const Tensor& tensor) const;  // empty for a LoRA matrix
+  std::string name_in_base(const Job& job, const Tensor& tensor) const;  // empty for what only an adapter has
+  std::string stored_name(const Job& job, const std::string& name) const;
   std::string head_name(const Job& job) const { return base_.stored_name(job.model.head_module() + ".weight"); }
   bool is_in_adapter(const Tensor& tensor) const;
   // What the adapter's file calls a tensor, and its shape there.

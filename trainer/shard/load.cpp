@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <mutex>
 #include <numeric>
 
 #include "io/activity.h"
@@ -17,21 +19,36 @@ constexpr int64_t piece_elements = 16 * Nf4Block::elements;
 constexpr int64_t most_threads = 16;  // each takes 2 MiB
 constexpr float largest_fp16 = 65504;
 
+// For some frozen matrices, by name, the norm of each row.
+using RowNorms = std::map<std::string, std::vector<float>>;
+
 class Loader {
  public:
-  Loader(RankState& rank, const WeightSource& source) : rank_(rank), source_(source) {}
+  Loader(RankState& rank, const WeightSource& source, RowNorms& norms) : rank_(rank), source_(source), norms_(norms) {}
 
   void load(const Shard& shard) {
     const std::vector<float> offsets = nf4_offsets(shard);
+    std::vector<std::vector<double>> squares;
+    squares.reserve(shard.segment.tensors.size());
+    for (const Tensor& tensor : shard.segment.tensors) squares.emplace_back(norms_.contains(tensor.name) ? tensor.rows() : 0);
     rank_.world.agree([&] {
       for_rounds(shard, [&](const Round& round) {
-        read(round, [&](int64_t first, std::span<const float> values) {
+        read(round, [&](int64_t first, std::span<float> values) {
           if (needs_fp16_) check_fp16_range(round.tensor, values);
           encode(shard.segment.format, first, values, offsets[round.index]);
+          if (squares[round.index].empty() || rank_.groups.frozen.leader() != 0) return;
+          decode(shard.segment.format, first, values);
+          add_squares(values, round.own.in_tensor + first, round.tensor.columns(), squares[round.index]);
         });
         store(shard, round);
       });
     });
+    for (size_t index = 0; index < squares.size(); ++index) {
+      if (squares[index].empty()) continue;
+      rank_.world.sum(squares[index]);
+      std::ranges::transform(squares[index], std::back_inserter(norms_.at(shard.segment.tensors[index].name)),
+                             [](double square) { return static_cast<float>(std::sqrt(square)); });
+    }
   }
 
  private:
@@ -116,6 +133,27 @@ class Loader {
     }
   }
 
+  void decode(Format format, int64_t first, std::span<float> values) {
+    const ConstBytes encoded = encoding_of(format, first, std::ssize(values));
+    if (format.quantization == Quantization::nf4) {
+      dequantize(as_span<const Nf4Block>(encoded), values);
+    } else if (format.quantization == Quantization::int8) {
+      dequantize(as_span<const Int8Block>(encoded), values);
+    } else {
+      vector::widen(encoded.data(), format.type, values.data(), std::ssize(values));
+    }
+  }
+
+  // `first` is the place of the values in their matrix.
+  void add_squares(std::span<const float> values, int64_t first, int64_t columns, std::span<double> of_rows) {
+    for (int64_t count = 0; !values.empty(); first += count, values = values.subspan(count)) {
+      count = std::min(std::ssize(values), columns - first % columns);
+      const double sum = std::transform_reduce(values.begin(), values.begin() + count, 0.0, std::plus(), [](double x) { return x * x; });
+      const std::scoped_lock lock(adding_);
+      of_rows[first / columns] += sum;
+    }
+  }
+
   void store(const Shard& shard, const Round& round) {
     const Format format = shard.segment.format;
     const int64_t at = round.own.in_range;
@@ -130,21 +168,41 @@ class Loader {
 
   RankState& rank_;
   const WeightSource& source_;
+  RowNorms& norms_;
+  std::mutex adding_;
   bool needs_fp16_ = rank_.job.scales_loss() || rank_.job.storage_type == NumberType::fp16;
   std::vector<float> values_ = std::vector<float>(std::min(aten::free_threads(), most_threads) * piece_elements);
   std::vector<float> encoded_ = std::vector<float>(values_.size());
 };
 
-}  // namespace
-
-void load_shards(RankState& rank, bool trainable, const WeightSource& source) {
-  Loader loader(rank, source);
+void load(RankState& rank, bool trainable, const WeightSource& source, RowNorms& norms) {
+  Loader loader(rank, source, norms);
   Progress progress("Loading", Progress::Unit::count, std::ssize(rank.job.parameters.units));
   for (const Shard& shard : rank.shards) {
     if (shard.segment.trainable != trainable) continue;
     loader.load(shard);
     progress.update(shard.segment.unit + 1);
   }
+}
+
+}  // namespace
+
+void load_shards(RankState& rank, bool trainable, const WeightSource& source) {
+  RowNorms none;
+  load(rank, trainable, source, none);
+}
+
+void load_all_shards(RankState& rank, const WeightSource& source, bool is_new_adapter) {
+  const auto is_measured = [&](const Tensor& tensor) { return is_new_adapter && tensor.role == Tensor::Role::magnitudes; };
+  RowNorms norms;
+  for (const Segment& segment : rank.job.parameters.segments)
+    for (const Tensor& tensor : segment.tensors)
+      if (is_measured(tensor)) norms.try_emplace(tensor.origin);
+  load(rank, false, source, norms);
+  load_shards(rank, true, [&](const Tensor& tensor, int64_t first, std::span<float> into) {
+    if (!is_measured(tensor)) return source(tensor, first, into);
+    std::copy_n(norms.at(tensor.origin).begin() + first, into.size(), into.begin());
+  });
 }
 
 }  // namespace ballast

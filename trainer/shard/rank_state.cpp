@@ -52,6 +52,13 @@ RankState::RankState(const World& ranks, const Job& planned_job, const Plan& job
   }
 }
 
+void RankState::let_go_of_weights() {
+  disk.finish_all();
+  for (size_t stream = 0; stream < stream_count; ++stream) device.drain(static_cast<Stream>(stream));
+  for (Passage& passage : weight_passages) passage.forget();
+  for (Shard& shard : shards) ++shard.version;
+}
+
 void RankState::read_result(Stream stream, const Buffer& buffer, Bytes into) {
   device.synchronize(device.record(stream));
   memory.read(memory[buffer], into);

@@ -42,6 +42,8 @@ struct RankState {
   const OptimizerSide& optimizer_side(Stream stream) const {
     return stream == Stream::host ? buffers.state.on_host : buffers.state.on_device;
   }
+  // Waits for all work, and has the weights gathered anew, so that the host may replace them between two passes.
+  void let_go_of_weights();
   Passage passage_through(const Buffer& windows) { return {device, memory, disk, windows}; }
   // Waits for the compute stream or the host's, and copies out a buffer that it has written.
   void read_result(Stream stream, const Buffer& buffer, Bytes into);

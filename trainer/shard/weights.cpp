@@ -42,7 +42,7 @@ void GatheredWeights::acquire(int unit) {
 
 void GatheredWeights::release(int unit) { slot_of(unit).released = rank_.device.record(Stream::compute); }
 
-ConstBytes GatheredWeights::bytes(TensorId id) const {
+Bytes GatheredWeights::bytes(TensorId id) const {
   const Shard& shard = rank_.shards[id.segment];
   const Tensor& tensor = rank_.job.parameters[id];
   const Format format = shard.segment.format;

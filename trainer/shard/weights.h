@@ -16,7 +16,7 @@ class GatheredWeights {
   void acquire(int unit);
   void release(int unit);
 
-  ConstBytes bytes(TensorId id) const;  // in its segment's format
+  Bytes bytes(TensorId id) const;  // in its segment's format
 
  private:
   struct Slot {

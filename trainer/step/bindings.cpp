@@ -1,10 +1,21 @@
 #include "trainer/step/bindings.h"
 
-#include <cmath>
-
 #include "io/hash.h"
 
 namespace ballast {
+
+namespace {
+
+std::vector<TokenRows::Run> runs_of(std::span<const int64_t> ids) {
+  std::vector<TokenRows::Run> runs;
+  for (int64_t row = 0; row < std::ssize(ids); ++row) {
+    if (row == 0 || ids[row] != ids[row - 1] + 1) runs.push_back({ids[row], row, 0});
+    ++runs.back().count;
+  }
+  return runs;
+}
+
+}  // namespace
 
 Bindings::Bindings(RankState& rank, SharedAttention& shared_attention)
     : rank_(rank),
@@ -14,11 +25,11 @@ Bindings::Bindings(RankState& rank, SharedAttention& shared_attention)
                  .storage_type = rank.job.storage_type,
                  .expansion = rank.memory[rank.buffers.activations.expanded_weights],
                  .attention_workspace = rank.memory[rank.buffers.activations.attention_workspace]} {
-  if (const auto& lora = rank.job.config.lora; lora && lora->rank > 0) {
-    const auto size = static_cast<double>(lora->rank);
-    workplace_.lora_scale = static_cast<float>(lora->alpha / (lora->rank_stabilized ? std::sqrt(size) : size));
-    workplace_.lora_dropout = static_cast<float>(lora->dropout);
-  }
+  workplace_.lora_dropout = static_cast<float>(rank.job.config.dropout());
+  workplace_.noise_alpha = static_cast<float>(rank.job.config.neftune_noise_alpha.value_or(0));
+  for (const Segment& segment : rank.job.parameters.segments)
+    for (const Tensor& tensor : segment.tensors)
+      if (!tensor.ids.empty()) token_runs_[&tensor] = runs_of(tensor.ids);
   if (rank.row_group.size() > 1) workplace_.shared_attention = &shared_attention;
   if (workplace_.sizes.tokens == 0) return;
   write_rotary_tables();
@@ -76,8 +87,12 @@ std::vector<Weights> Bindings::weights_of(size_t part, const GatheredWeights& we
   };
   std::vector<Weights> all;
   all.reserve(parameters.parts[part].tensors.size());
-  for (const PlacedTensor& it : parameters.parts[part].tensors)
-    all.push_back({bind(it.base), bind(it.lora_a), bind(it.lora_b)});
+  for (const PlacedTensor& it : parameters.parts[part].tensors) {
+    Weights& own = all.emplace_back(bind(it.base), bind(it.lora_a), bind(it.lora_b), bind(it.magnitudes), it.lora_scale);
+    if (!it.token_rows) continue;
+    own.tokens = {bind(it.token_rows), Matrix(weights.bytes(it.base), own.base.type, own.base.rows, own.base.columns),
+                  token_runs_.at(&parameters[it.token_rows])};
+  }
   return all;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "trainer/shard/gradients.h"
 #include "trainer/shard/weights.h"
 #include "trainer/step/micro_batch.h"
@@ -22,6 +24,7 @@ class Bindings {
 
   RankState& rank_;
   Workplace workplace_;
+  std::map<const Tensor*, std::vector<TokenRows::Run>> token_runs_;
   std::vector<std::vector<std::vector<BoundBuffer>>> buffers_;  // for each part, and each micro-batch that has its own
 };
 

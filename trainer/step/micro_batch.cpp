@@ -31,6 +31,13 @@ MicroBatch MicroBatch::part(int64_t first, int64_t end) const {
   return it;
 }
 
+TokenFeed::TokenFeed(const Job& job, const RowGroup& group, const ActivationBuffers& buffers, Device& device, const Memory& memory)
+    : job_(job), group_(group), buffers_(buffers), device_(device), memory_(memory) {
+  if (const TensorId rows = job.parameters.parts.front().tensors.front().token_rows)
+    for (int32_t row = 0; const int64_t id : job.parameters[rows].ids) trained_rows_[static_cast<int32_t>(id)] = row++;
+  trained_rows_.erase(job.model.design().embedding.padding_id.value_or(-1));  // whose lookup has no gradient
+}
+
 std::vector<MicroBatch> TokenFeed::send(std::span<const PlacedRow> rows, int64_t rows_each,
                                         std::optional<uint64_t> dropout_seed, int64_t unseen_tokens) {
   device_.synchronize(sent_);  // the last wave's copies read the same staging memory
@@ -50,16 +57,18 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index, i
   const std::vector<int64_t> slices = group_.token_edges(std::max<int64_t>(in_rows, group_.size()));
   const int64_t first_own = slices[group_.index()];
   const int64_t tokens = slices[group_.index() + 1] - first_own;
-  const auto staging = slice(as_span<int32_t>(memory_.at(buffers_.token_staging, index)), 0, token_arrays * tokens);
+  const auto staging = slice(as_span<int32_t>(memory_.at(buffers_.token_staging, index)), 0, token_arrays(job_) * tokens);
   device_.note_direct_access({std::as_bytes(staging), true});
 
-  enum Array { ids, positions, dropout_keys, labelled, targets };
-  std::array<int64_t, token_arrays> sizes{};
+  enum Array { ids, positions, dropout_keys, labelled, targets, trained_rows };
+  const bool has_trained_rows = token_arrays(job_) > trained_rows;
+  std::array<int64_t, trained_rows + 1> sizes{};
   const auto append = [&](Array array, int64_t value) {
     staging[array * tokens + sizes[array]++] = static_cast<int32_t>(value);
   };
   std::vector<int32_t> sample_edges{0};
-  const auto add_sample = [&](const Sample& sample, int64_t first_key) {
+  std::vector<MicroBatch::LabelRun> runs;
+  const auto add_sample = [&](const Sample& sample, int64_t first_key, int64_t number) {
     const int64_t start = sample_edges.back();
     const int64_t length = std::ssize(sample.ids);
     const int64_t first = first_position(job_.model, length - unseen_tokens);
@@ -68,7 +77,11 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index, i
       if (at + 1 < length && sample.labels[at + 1] != untrained_label) {
         append(labelled, sizes[ids]);
         append(targets, sample.labels[at + 1]);
+        const bool is_answer = at + 1 >= sample.answer_start;
+        if (runs.empty() || runs.back().sample != number || runs.back().is_answer != is_answer) runs.push_back({number, is_answer, 0});
+        ++runs.back().count;
       }
+      if (has_trained_rows) append(trained_rows, trained_rows_.contains(sample.ids[at]) ? trained_rows_.at(sample.ids[at]) : -1);
       append(ids, sample.ids[at]);
       append(positions, first + at);
       append(dropout_keys, first_key + at);
@@ -78,21 +91,26 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index, i
   std::vector<int32_t> row_edges{static_cast<int32_t>(-first_own)};
   for (const PlacedRow& row : rows) {
     const int64_t row_start = sample_edges.back();
-    for (const Sample& sample : row.samples)
-      add_sample(sample, row.place * job_.config.data.sequence_len + sample_edges.back() - row_start);
+    for (int64_t number = row.first_sample; const Sample& sample : row.samples)
+      add_sample(sample, row.place * job_.config.data.row_tokens() + sample_edges.back() - row_start, number++);
     row_edges.push_back(static_cast<int32_t>(sample_edges.back() - first_own));
   }
   // No rank's slice may be empty. A filler is a sample of one token, so it has no label and no other token sees it.
   const Sample& any = rows.front().samples.front();
-  while (sample_edges.back() < slices.back()) add_sample({any.ids.first(1), any.labels.first(1)}, 0);
+  while (sample_edges.back() < slices.back()) add_sample({any.ids.first(1), any.labels.first(1)}, 0, 0);
 
   const Bytes on_device = memory_.at(buffers_.token_data, index);
   device_.copy(Stream::compute, std::as_bytes(staging), on_device);
   const auto view = [&](Array array) { return slice(as_span<const int32_t>(on_device), array * tokens, sizes[array]); };
   MicroBatch batch{
       index,
-      {view(ids), view(positions), view(dropout_keys), view(labelled), view(targets), std::move(sample_edges)},
-      {memory_.at(buffers_.hidden, index), buffers_.sizes.compute_type, tokens, job_.model.hidden_size()}};
+      {view(ids), view(positions), view(dropout_keys), view(labelled), view(targets), has_trained_rows ? view(trained_rows) : Indices(), std::move(sample_edges)},
+      {memory_.at(buffers_.hidden, index), buffers_.sizes.compute_type, tokens, job_.model.hidden_size()},
+      std::move(runs)};
+  if (buffers_.label_losses.bytes > 0) {
+    batch.tokens.label_losses = slice(as_span<float>(memory_.at(buffers_.label_losses, index)), 0, sizes[labelled]);
+    batch.tokens.label_weights = slice(as_span<float>(memory_.at(buffers_.label_weights, index)), 0, sizes[labelled]);
+  }
   for (size_t at = 0; at < buffers_.carried.size(); ++at)
     batch.tokens.carried.emplace_back(memory_.at(buffers_.carried[at], index), batch.hidden.type, tokens,
                                       job_.model.carried()[at].columns);

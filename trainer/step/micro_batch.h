@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "io/data/prepared.h"
@@ -13,6 +14,7 @@ namespace ballast {
 struct PlacedRow {
   Row samples;
   int64_t place;
+  int64_t first_sample = 0;  // among all the batch's
 };
 
 // Rows end to end with no padding, as the device sees them.
@@ -20,9 +22,17 @@ struct MicroBatch {
   // The tokens from `first` to `end` of its only sample, for a forward pass that follows one over those before.
   MicroBatch part(int64_t first, int64_t end) const;
 
+  // Labelled tokens in a row that count towards one part of one sample's Score.
+  struct LabelRun {
+    int64_t sample;
+    bool is_answer;
+    int64_t count;
+  };
+
   int64_t index = 0;  // in its wave
   Tokens tokens;
   Matrix hidden;  // on the way back, its gradient
+  std::vector<LabelRun> label_runs;
 };
 
 // The row of the rotary tables that a sample of this length starts at.
@@ -37,8 +47,7 @@ int64_t count_labels(const Row& row);
 class TokenFeed {
  public:
   TokenFeed(const Job& job, const RowGroup& group, const ActivationBuffers& buffers, Device& device,
-            const Memory& memory)
-      : job_(job), group_(group), buffers_(buffers), device_(device), memory_(memory) {}
+            const Memory& memory);
 
   // In generation, each sample ends in an unseen token, which only stands for the one that is to be predicted.
   std::vector<MicroBatch> send(std::span<const PlacedRow> rows, int64_t rows_each, std::optional<uint64_t> dropout_seed,
@@ -53,6 +62,7 @@ class TokenFeed {
   Device& device_;
   const Memory& memory_;
   Event sent_;
+  std::map<int32_t, int32_t> trained_rows_;  // by id
 };
 
 }  // namespace ballast

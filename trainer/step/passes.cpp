@@ -13,6 +13,10 @@ namespace {
 constexpr int embedding = Parameters::embedding_unit;
 constexpr double shortest_timed_seconds = 0.05;
 
+size_t count_samples(const std::vector<Row>& rows) {
+  return std::transform_reduce(rows.begin(), rows.end(), size_t{0}, std::plus(), [](const Row& row) { return row.size(); });
+}
+
 }  // namespace
 
 Passes::Passes(RankState& rank, const RowSplit& split)
@@ -83,12 +87,39 @@ void Passes::forward(const Wave& wave, bool trains, const AfterUnit& after_unit)
   }
 }
 
-void Passes::head(const Wave& wave, std::optional<float> gradient_scale) {
+void Passes::head(const Wave& wave, std::optional<float> gradient_scale, int64_t first_total) {
   weights_.acquire(parameters_.head_unit);
   compute(head_part_, wave, gradient_scale.has_value(), [&](const Pass& pass, const MicroBatch& batch) {
-    model_.head().run(pass, batch.hidden, rank_.span_of<double>(rank_.buffers.activations.totals), gradient_scale);
+    model_.head().run(pass, batch.hidden, slice(rank_.span_of<double>(rank_.buffers.activations.totals), first_total, 2), gradient_scale);
   });
   weights_.release(parameters_.head_unit);
+}
+
+// It is collective, since a sample's tokens may lie on several ranks.
+void Passes::add_scores(const Wave& wave, std::span<Score> scores) {
+  head(wave, {}, 2);  // the step's own totals come from the pass that finds the gradient
+  std::vector<double> sums(2 * scores.size());
+  for (const MicroBatch& batch : wave) {
+    std::vector<float> losses(batch.tokens.label_losses.size());
+    rank_.memory.read(std::as_bytes(batch.tokens.label_losses), std::as_writable_bytes(std::span(losses)));
+    for (auto next = losses.begin(); const auto& [sample, is_answer, count] : batch.label_runs) {
+      sums[2 * sample + (is_answer ? 1 : 0)] -= std::accumulate(next, next + count, 0.0);
+      next += count;
+    }
+  }
+  rank_.device.drain(Stream::network);
+  rank_.world.sum(sums);
+  for (size_t at = 0; at < scores.size(); ++at) scores[at] = {scores[at].prompt + sums[2 * at], scores[at].answer + sums[2 * at + 1]};
+}
+
+void Passes::weigh_labels(const Wave& wave, std::span<const Score> slopes) {
+  for (const MicroBatch& batch : wave) {
+    std::vector<float> weights;
+    for (const auto& [sample, is_answer, count] : batch.label_runs)
+      weights.insert(weights.end(), count, -static_cast<float>(is_answer ? slopes[sample].answer : slopes[sample].prompt));
+    const ConstBytes bytes = std::as_bytes(std::span(weights));
+    rank_.memory.write(bytes, rank_.memory.at(rank_.buffers.activations.label_weights, batch.index).first(bytes.size()));
+  }
 }
 
 void Passes::reduce(int unit, WavePosition position) {
@@ -144,7 +175,8 @@ std::vector<PlacedRow> Passes::own_rows(const std::vector<Row>& rows) const {
   const int64_t group = rank_.world.rank() / rank_.settings.row_ranks;
   const int64_t first = std::accumulate(counts.begin(), counts.begin() + group, int64_t{0});
   std::vector<PlacedRow> own;
-  for (int64_t place = first; place < first + counts[group]; ++place) own.push_back({rows[place], place});
+  for (int64_t place = 0, sample = 0; place < first + counts[group]; sample += std::ssize(rows[place++]))
+    if (place >= first) own.push_back({rows[place], place, sample});
   return own;
 }
 
@@ -164,7 +196,7 @@ void Passes::for_waves(const std::vector<Row>& rows, std::optional<uint64_t> dro
 
 std::array<double, 2> Passes::read_totals() {
   std::array<double, 2> totals{};
-  rank_.memory.read(rank_.memory[rank_.buffers.activations.totals], std::as_writable_bytes(std::span(totals)));
+  rank_.memory.read(rank_.memory[rank_.buffers.activations.totals].first(sizeof totals), std::as_writable_bytes(std::span(totals)));
   return totals;
 }
 
@@ -179,14 +211,31 @@ LossTotals Passes::take_totals() {
 }
 
 LossTotals Passes::forward_and_backward(const std::vector<Row>& rows, uint64_t dropout_seed, double loss_scale,
-                                        double labels, const EarlyUpdates* early_updates) {
+                                        double labels, const EarlyUpdates* early_updates, const Objective* objective) {
   routing_.start(rows, loss_scale);
+  std::vector<Score> scores(objective != nullptr ? count_samples(rows) : 0);
   for_waves(rows, dropout_seed, [&](const Wave& wave, WavePosition position) {
     forward(wave, true);
     for (const MicroBatch& batch : wave) shared_rows_.sum_row_shares(batch);
-    backward(wave, position, static_cast<float>(loss_scale / labels), early_updates);
+    if (objective != nullptr) {
+      add_scores(wave, scores);
+      weigh_labels(wave, objective->slopes(scores));
+    }
+    backward(wave, position, static_cast<float>(objective != nullptr ? loss_scale : loss_scale / labels), early_updates);
   });
-  return take_totals();
+  LossTotals totals = take_totals();
+  totals.scores = std::move(scores);
+  return totals;
+}
+
+std::vector<Score> Passes::score(const std::vector<Row>& rows) {
+  std::vector<Score> scores(count_samples(rows));
+  for_waves(rows, {}, [&](const Wave& wave, WavePosition) {
+    forward(wave, false);
+    add_scores(wave, scores);
+  });
+  take_totals();
+  return scores;
 }
 
 LossTotals Passes::evaluate(const std::vector<Row>& rows) {

@@ -5,6 +5,7 @@
 #include "trainer/plan/balancer.h"
 #include "trainer/step/bindings.h"
 #include "trainer/step/block_inputs.h"
+#include "trainer/step/objective.h"
 #include "trainer/step/routing.h"
 #include "trainer/step/shared_rows.h"
 
@@ -15,6 +16,7 @@ struct LossTotals {
   double loss = 0;
   double correct = 0;
   double speed = 0;  // its rows' tokens for each second that it computed; 0 if that was too short to tell
+  std::vector<Score> scores;  // of all the batch's samples, and the same on all ranks; only with an objective
 };
 
 // Lets the optimizer start before the backward pass has ended.
@@ -32,12 +34,14 @@ class Passes {
   Passes(RankState& rank, const RowSplit& split);
 
   // Leaves the gradient of the mean loss over the batch's `labels`, times `loss_scale`, with the ranks that own it.
+  // With an `objective`, it is the gradient of that in place of the mean.
   LossTotals forward_and_backward(const std::vector<Row>& rows, uint64_t dropout_seed, double loss_scale, double labels,
-                                  const EarlyUpdates* early_updates);
+                                  const EarlyUpdates* early_updates, const Objective* objective);
   std::vector<double> gradient_squares() { return gradients_.squares(); }
   const RoutingCounts& routing() const { return routing_; }  // of that call
 
   LossTotals evaluate(const std::vector<Row>& rows);
+  std::vector<Score> score(const std::vector<Row>& rows);  // of each sample, on all ranks
 
   // The logits of the token after `ids`, whose first `known` were those of the last call. It needs a plan that
   // recomputes no block, and has room for one more token.
@@ -65,7 +69,9 @@ class Passes {
   void reduce(int unit, WavePosition position);
   void backward_block(size_t part, const Wave& wave, WavePosition position);
   void forward(const Wave& wave, bool trains, const AfterUnit& after_unit = {});
-  void head(const Wave& wave, std::optional<float> gradient_scale);
+  void head(const Wave& wave, std::optional<float> gradient_scale, int64_t first_total = 0);
+  void add_scores(const Wave& wave, std::span<Score> scores);
+  void weigh_labels(const Wave& wave, std::span<const Score> slopes);
   void backward(const Wave& wave, WavePosition position, float gradient_scale, const EarlyUpdates* early_updates);
   std::array<double, 2> read_totals();
   LossTotals take_totals();

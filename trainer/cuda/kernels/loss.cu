@@ -19,7 +19,9 @@ struct CrossEntropy {
   static constexpr int pack = float_pack * std::max(Logits::per_word, Gradient::per_word);
   Logits logits;
   const int32_t* targets;
+  const float* weights;
   Gradient d_logits;
+  float* losses;
   Extent extent;
   double* results;  // each row's loss, and after those, whether each row was predicted rightly
   LossSpec spec;
@@ -57,12 +59,14 @@ struct CrossEntropy {
     is_beaten = Team::max(is_beaten ? 1.0F : 0.0F) > 0 || chosen != largest;
     const float sum = others + expf(chosen - largest);
     if (has_row && Team::lane() == 0) {
-      results[row] = logf(sum) + (largest - chosen);
+      const float loss = logf(sum) + (largest - chosen);
+      if (losses != nullptr) losses[row] = loss;
+      results[row] = loss;
       results[extent.rows + row] = is_beaten ? 0 : 1;
     }
     if (d_logits.data == nullptr) return;
 
-    const float factor = spec.scale / sum;
+    const float factor = (has_row && weights != nullptr ? spec.scale * weights[row] : spec.scale) / sum;
     Team::for_packs<pack>(extent, row, [&](auto columns) {
       const auto values = load(row, columns);
       const auto place = static_cast<int>(target - columns.first);
@@ -141,14 +145,14 @@ void OwnKernels::capped_softmax(ConstMatrix scores, Indices positions, ConstMatr
   });
 }
 
-void OwnKernels::cross_entropy(ConstMatrix logits, Indices targets, Matrix d_logits, std::span<double> totals,
+void OwnKernels::cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits, std::span<float> losses, std::span<double> totals,
                                LossSpec spec) {
   const auto results = slice(as_span<double>(scratch_), 0, 2 * logits.rows);
   with_type(logits, [&](auto from) {
     with_type(d_logits.empty() ? Matrix() : d_logits, [&](auto to) {
       using Body = CrossEntropy<decltype(from), decltype(to)>;
       by_teams(stream_, logits.rows, team_block(logits.columns, Body::pack),
-               Body{from, targets.data(), to, Extent::of(logits, d_logits), results.data(), spec});
+               Body{from, targets.data(), weights.empty() ? nullptr : weights.data(), to, losses.empty() ? nullptr : losses.data(), Extent::of(logits, d_logits), results.data(), spec});
     });
   });
   add_to_totals(stream_, results, totals.first(2));

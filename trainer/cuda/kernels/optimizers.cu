@@ -4,6 +4,7 @@
 #include "io/weights/quantized.h"
 #include "trainer/cuda/kernels/own_kernels.h"
 #include "trainer/cuda/kernels/sums.cuh"
+#include "trainer/kernels/nibbles.h"
 
 namespace ballast::cuda {
 namespace {
@@ -163,6 +164,59 @@ struct AdamW8Bit {
   }
 };
 
+// A warp takes a block of the moments, and each lane four weights, whose codes are two bytes of each moment.
+template <typename Weights>
+struct AdamW4Bit {
+  static_assert(warp_lanes * float_pack == nibbles::block_elements);
+  Floats gradient;
+  uint8_t *first_codes, *second_codes;
+  float *first_scales, *second_scales;
+  Weights weights;
+  int64_t count;
+  AdamWSpec spec;
+
+  BALLAST_DEVICE Pack<float_pack> decode(bool has_sign, const uint8_t* codes, float scale, int64_t first) const {
+    return pack_of(Whole<float_pack>{first}, [&](int i) {
+      const int byte = first + i < count ? codes[(first + i) / 2] : 0;
+      return first + i < count ? scale * nibbles::level(has_sign, i % 2 == 0 ? byte / 16 : byte % 16) : 0.0F;
+    });
+  }
+
+  // Returns the block's scale. A NaN counts as infinite, so that it isn't lost.
+  BALLAST_DEVICE float encode(bool has_sign, const Pack<float_pack>& values, uint8_t* codes, int64_t first) const {
+    float scale = nibbles::least_scale;
+    repeat<float_pack>([&](int i) { scale = fmaxf(scale, values[i] <= FLT_MAX ? fabsf(values[i]) : INFINITY); });
+    scale = Team::max(scale);
+    repeat<float_pack / 2>([&](int pair) {
+      const int64_t even = first + int64_t{2} * pair;
+      const int odd = even + 1 < count ? nibbles::code_of(has_sign, values[2 * pair + 1] / scale) : 0;
+      if (even < count) codes[even / 2] = static_cast<uint8_t>(16 * nibbles::code_of(has_sign, values[2 * pair] / scale) + odd);
+    });
+    return scale;
+  }
+
+  BALLAST_DEVICE void operator()(Team /*team*/) const {
+    const int64_t block = Team::number();
+    if (block * nibbles::block_elements >= count) return;
+    const Whole<float_pack> own{block * nibbles::block_elements + int64_t{Team::lane()} * float_pack};
+    const auto load = [&](Floats row) {
+      return pack_of(own, [&](int i) { return own.first + i < count ? row.at(0, own.first + i) : 0.0F; });
+    };
+    const auto moments = Moments<float_pack>{decode(true, first_codes, first_scales[block], own.first),
+                                             decode(false, second_codes, second_scales[block], own.first)}
+                             .after(load(gradient), spec);
+    const auto updated = moments.updated(load(weights.masters), spec);
+    repeat<float_pack>([&](int i) {
+      if (own.first + i < count) weights.store(Single{own.first + i}, {updated[i]});
+    });
+    const float first_scale = encode(true, moments.first, first_codes, own.first);
+    const float second_scale = encode(false, moments.second, second_codes, own.first);
+    if (Team::lane() != 0) return;
+    first_scales[block] = first_scale;
+    second_scales[block] = second_scale;
+  }
+};
+
 // Adafactor's run of a matrix's elements, as the whole rows that it touches.
 struct Run {
   Run(std::span<const float> values, FactoredSpec factored)
@@ -265,6 +319,15 @@ void OwnKernels::adamw_8bit(std::span<const float> gradient, std::span<float> we
              AdamW8Bit<decltype(both)>{Floats::of(gradient), first.data(), second.data(), first_scales.data(),
                                        second_scales.data(), both, Extent::of(weights, gradient, first, second, copy),
                                        levels_, spec});
+  });
+}
+
+void OwnKernels::adamw_4bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
+ std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy, AdamWSpec spec) {
+  with_weights(weights, copy, [&](auto both) {
+    by_teams(stream_, std::ssize(first_scales), block_with(warp_lanes),
+             AdamW4Bit<decltype(both)>{Floats::of(gradient), first.data(), second.data(), first_scales.data(),
+                                       second_scales.data(), both, std::ssize(weights), spec});
   });
 }
 

@@ -1,4 +1,6 @@
-// The kernels that give each run of a row's columns, such as a head, one number. A row of a launch is one such run.
+// The kernels that give each run of a row's columns, such as a head, one number. For those, a row of a launch is one
+// such run. The rarer element-wise kernels are here too.
+#include "io/random.h"
 #include "trainer/cuda/kernels/launch.cuh"
 #include "trainer/cuda/kernels/own_kernels.h"
 #include "trainer/kernels/scalar_math.h"
@@ -39,6 +41,44 @@ struct ScaleRuns {
     const Columns own{run * size + columns.first};
     const auto values = x.load(row, own);
     write_to(y, row, own, pack_of(own, [&](int i) { return values[i] * factor; }), spec.write);
+  }
+};
+
+struct Multiply {
+  static constexpr int pack = half_pack;
+  AnyRows x, factors, y;
+  Write write;
+
+  template <typename Columns>
+  BALLAST_DEVICE void operator()(int64_t row, Columns columns) const {
+    const auto values = x.load(row, columns);
+    const auto others = factors.load(row, columns);
+    write_to(y, row, columns, pack_of(columns, [&](int i) { return values[i] * others[i]; }), write);
+  }
+};
+
+struct InverseRoot {
+  static constexpr int pack = float_pack;
+  Rows<float> x, y;
+
+  template <typename Columns>
+  BALLAST_DEVICE void operator()(int64_t row, Columns columns) const {
+    const auto values = x.load(row, columns);
+    y.store(row, columns, pack_of(columns, [&](int i) { return scalar::inverse_root(values[i]); }));
+  }
+};
+
+struct AddNoise {
+  static constexpr int pack = half_pack;
+  const int32_t* token_keys;
+  AnyRows y;
+  NoiseSpec spec;
+
+  template <typename Columns>
+  BALLAST_DEVICE void operator()(int64_t row, Columns columns) const {
+    const uint64_t key = mix(spec.key, static_cast<uint32_t>(token_keys[row]));
+    const auto noise = pack_of(columns, [&](int i) { return spec.bound * (2 * uniform(key, static_cast<uint64_t>(columns.first + i)) - 1); });
+    write_to(y, row, columns, noise, Write::add);
   }
 };
 
@@ -85,6 +125,20 @@ void OwnKernels::scale_runs(ConstMatrix x, ConstMatrix factors, Matrix y, RunSpe
   if (factors.rows == 1) factors.stride = 0;
   each(stream_, extent,
        ScaleRuns{AnyRows::of(x), AnyRows::of(factors), AnyRows::of(y), factors.columns, extent.columns, spec});
+}
+
+void OwnKernels::multiply(ConstMatrix x, ConstMatrix factors, Matrix y, Write write) {
+  const Extent extent = Extent::of(x, factors, y);
+  if (factors.rows == 1) factors.stride = 0;
+  each(stream_, extent, Multiply{AnyRows::of(x), AnyRows::of(factors), AnyRows::of(y), write});
+}
+
+void OwnKernels::inverse_root(ConstMatrix x, Matrix y) {
+  each(stream_, Extent::of(x, y), InverseRoot{Rows<float>::of(x), Rows<float>::of(y)});
+}
+
+void OwnKernels::add_noise(Indices token_keys, Matrix y, NoiseSpec spec) {
+  each(stream_, Extent::of(y), AddNoise{token_keys.data(), AnyRows::of(y), spec});
 }
 
 void OwnKernels::dot_runs(ConstMatrix a, ConstMatrix b, Matrix dots) {

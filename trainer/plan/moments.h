@@ -1,0 +1,28 @@
+#pragma once
+
+#include "io/config/config.h"
+#include "io/weights/quantized.h"
+#include "trainer/kernels/nibbles.h"
+
+namespace ballast {
+
+// How AdamW keeps its moments in fewer bits.
+struct MomentCoding {
+  int64_t codes_per_byte;
+  int64_t block_elements;  // that share an fp32 scale
+};
+
+constexpr std::optional<MomentCoding> moment_coding(OptimizerConfig::Kind kind) {
+  if (kind == OptimizerConfig::Kind::adamw_8bit) return MomentCoding{1, moment_block_elements};
+  if (kind == OptimizerConfig::Kind::adamw_4bit) return MomentCoding{2, nibbles::block_elements};
+  return {};
+}
+
+// Of the masters and the moments of this many weights. Adafactor's few numbers are left out.
+constexpr int64_t optimizer_state_bytes(OptimizerConfig::Kind kind, int64_t weights) {
+  if (const auto coding = moment_coding(kind))
+    return 4 * weights + 2 * weights / coding->codes_per_byte + 8 * weights / coding->block_elements;
+  return (kind == OptimizerConfig::Kind::adamw ? 12 : 4) * weights;
+}
+
+}  // namespace ballast
