@@ -25,3 +25,5 @@ dependencies:
   - pip:
       - peft==0.22.0  # conda-forge has only releases from before the layout of experts' adapters changed
       - bitsandbytes==0.49.2  # conda-forge has it only with CUDA
+      - trl==1.14.1  # the release that Axolotl 0.21 trains preferences with
+      - datasets==5.2.0

@@ -18,6 +18,7 @@ from bench import (
     memory,
     mirror,
     mixing,
+    preferences,
     prepare,
     quality,
     restarts,
@@ -57,6 +58,8 @@ BENCHMARKS = {
     "busy-queue": busy_queue.busy_queue,
     "prepare": prepare.prepare,
     "demo": quality.demo,
+    "dpo": preferences.dpo,
+    "demo-dpo": preferences.demo_dpo,
     "precision": quality.precision,
     "qlora": quality.qlora,
 }
@@ -68,7 +71,9 @@ def main() -> int:
     listing += f"\n  {'gpu':<15}{', '.join(GPU)}; without a GPU, each is rehearsed on tiny shapes"
     parser = argparse.ArgumentParser("./run bench", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help="those to run; all but real-size if none is named")
-    parser.add_argument("--data", type=Path, help="conversations for `chat` and `prepare`, in place of the demo's")
+    parser.add_argument(
+        "--data", type=Path, help="conversations for `chat`, `dpo` and `prepare`, in place of the demo's"
+    )
     arguments = parser.parse_args()
     names = [part for name in arguments.names for part in (GPU if name == "gpu" else [name])]
     if unknown := set(names) - set(BENCHMARKS):

@@ -66,7 +66,12 @@ def from_disk(bench: Bench) -> None:
     rows = bench.random_rows(2, 8, 1000)
     places = {"folder": str(bench.folder), "parameters": "nvme", "optimizer": "nvme"}
     settings = rows | {"base_model": model, "offload": places, "max_steps": 6, "global_batch_size": 2}
-    limit = ["env", "SLURMD_NODENAME=here", f"SLURM_MEM_PER_NODE={state // 4 >> 20}", f"OMP_NUM_THREADS={os.cpu_count()}"]
+    limit = [
+        "env",
+        "SLURMD_NODENAME=here",
+        f"SLURM_MEM_PER_NODE={state // 4 >> 20}",
+        f"OMP_NUM_THREADS={os.cpu_count()}",
+    ]
     before = disk_rates(bench.folder, state)
     run = bench.train(1, settings, limit)
     read, written = map(statistics.mean, zip(before, disk_rates(bench.folder, state), strict=True))

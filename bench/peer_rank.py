@@ -88,7 +88,10 @@ class DeepSpeed:
         on_disk = {"device": "nvme", "nvme_path": job.disk}
         buffers = {"buffer_size": 2**22, "max_in_cpu": 0}
         offloads = {"offload_optimizer": on_disk, "offload_param": on_disk | buffers, "sub_group_size": 2**23}
-        settings: dict[str, Any] = {"zero_optimization": zero | (offloads if job.disk else {}), "gradient_clipping": 1.0}
+        settings: dict[str, Any] = {
+            "zero_optimization": zero | (offloads if job.disk else {}),
+            "gradient_clipping": 1.0,
+        }
         settings |= {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": job.micro_batches}
         deepspeed.init_distributed("gloo")
         self.loads_sharded = transformers.integrations.HfDeepSpeedConfig(settings)  # for as long as it lives

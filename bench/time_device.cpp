@@ -10,9 +10,9 @@
 #include "io/error.h"
 #include "io/random.h"
 #include "io/weights/quantized.h"
-#include "trainer/kernels/nibbles.h"
 #include "trainer/device/gpus.h"
 #include "trainer/device/memory.h"
+#include "trainer/kernels/nibbles.h"
 #include "trainer/kernels/vector_math.h"
 
 namespace ballast {
@@ -147,8 +147,8 @@ std::vector<Timed> streaming_kernels(Kernels& k, Operands& o, const Shape& s) {
       {"dequantize, NF4", "step", [=] { expand.template operator()<Nf4Block>(Quantization::nf4); }},
       {"cross_entropy", "step",
        [=, &k, &o] {
-         k.cross_entropy(o.floats_of(chunk, s.vocabulary), o.indices().first(chunk), {}, o.halves_of(chunk, s.vocabulary), {},
-                         o.totals(), {1});
+         k.cross_entropy(o.floats_of(chunk, s.vocabulary), o.indices().first(chunk), {},
+                         o.halves_of(chunk, s.vocabulary), {}, o.totals(), {1});
        }},
       {"gather_rows", "step", [=, &k, &o] { k.gather_rows(hidden(), o.indices(), hidden()); }},
       {"scatter_rows", "step", [=, &k, &o] { k.scatter_rows(hidden(), o.indices(), hidden(2), -1); }},

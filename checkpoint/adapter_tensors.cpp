@@ -65,7 +65,8 @@ AdapterTensors::AdapterTensors(const Reader& reader) {
       continue;
     }
     const auto& tokens = run.adapter->trained_tokens;
-    if (const auto table = std::ranges::find(tokens, tensor.name, [](const auto& it) { return token_rows_tensor(it.first); });
+    if (const auto table =
+            std::ranges::find(tokens, tensor.name, [](const auto& it) { return token_rows_tensor(it.first); });
         table != tokens.end() && tensor.shape.size() == 2 && tensor.shape[0] == std::ssize(table->second)) {
       token_rows[table->first + ".weight"] = {tensor, table->second};
       continue;
@@ -153,7 +154,8 @@ void Merger::find_row_factors(const LoraPair& pair, const BaseReader& base) {
   for (int64_t first = 0; float& factor : row_factors_) {
     base(first, row);
     add_product(pair, first, row);
-    const double square = std::transform_reduce(row.begin(), row.end(), 0.0, std::plus(), [](double x) { return x * x; });
+    const double square =
+        std::transform_reduce(row.begin(), row.end(), 0.0, std::plus(), [](double x) { return x * x; });
     factor = square > 0 ? static_cast<float>(factor / std::sqrt(square)) : 0;
     first += std::ssize(row);
   }

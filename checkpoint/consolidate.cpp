@@ -181,7 +181,9 @@ void write_over_base(Reader& reader, const TrainedFiles& trained, const fs::path
     }
     const LoraPair* pair = changes.pairs.contains(name) ? &changes.pairs.at(name) : nullptr;
     const TokenRows* rows = changes.token_rows.contains(name) ? &changes.token_rows.at(name) : nullptr;
-    const auto read_base = [&base, from = origin](int64_t first, std::span<float> into) { base.read(from, first, into); };
+    const auto read_base = [&base, from = origin](int64_t first, std::span<float> into) {
+      base.read(from, first, into);
+    };
     tensors.push_back({name, base.shape(origin), type,
                        [=, &reader, &merger](int64_t first, std::span<float> into) {
                          pair != nullptr ? merger->read(*pair, read_base, first, into) : read_base(first, into);
@@ -219,11 +221,13 @@ std::vector<std::string> modules_to_save(const AdapterInfo& adapter, const Adapt
 }
 
 void advise_on_serving(const AdapterInfo& adapter) {
-  for (const auto& [has, key] : {std::pair(!adapter.saved_modules.empty(), "lora_modules_to_save"), {adapter.has_magnitudes, "peft_use_dora"}})
+  for (const auto& [has, key] :
+       {std::pair(!adapter.saved_modules.empty(), "lora_modules_to_save"), {adapter.has_magnitudes, "peft_use_dora"}})
     if (has) log::info("vLLM refuses an adapter with {}. To serve this one, use `ballast consolidate --merge`.", key);
   if (!adapter.trained_tokens.empty() || !adapter.ranks.empty() || !adapter.alphas.empty())
-    log::info("A server that doesn't use PEFT may misread an adapter with trained tokens, or with several ranks or alphas. "
-              "For such a server, use `ballast consolidate --merge`.");
+    log::info(
+        "A server that doesn't use PEFT may misread an adapter with trained tokens, or with several ranks or alphas. "
+        "For such a server, use `ballast consolidate --merge`.");
 }
 
 // With load_best_model_at_end, a run's result isn't its newest checkpoint.

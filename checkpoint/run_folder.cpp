@@ -19,8 +19,9 @@ namespace {
 
 constexpr std::string_view checkpoint_prefix = "checkpoint-";
 constexpr std::string_view damaged_prefix = "damaged-";
-constexpr std::array run_files = {"final",       "metrics.jsonl", "summary.json", "config.resolved.yaml", "train.log",
-                                  "tensorboard", "profile.json",  "trace.json",   "report.html", reference_scores_name};
+constexpr std::array run_files = {"final",       "metrics.jsonl",      "summary.json", "config.resolved.yaml",
+                                  "train.log",   "tensorboard",        "profile.json", "trace.json",
+                                  "report.html", reference_scores_name};
 
 std::string checkpoint_name(int64_t step) { return fmt::format("{}{}", checkpoint_prefix, step); }
 

@@ -28,7 +28,8 @@ struct Activity {
   std::atomic<int64_t> node_collectives = 0;  // within its node, of which one with a single rank has none
   std::atomic<int64_t> work = 0;              // grows whenever something else gets done
   std::atomic<double> save_seconds = 0;       // of the last save
-  std::atomic<bool> heeds_stops = false;      // until then, a signal may simply end the process
+  std::atomic<double> planned_step_seconds = 0;
+  std::atomic<bool> heeds_stops = false;  // until then, a signal may simply end the process
 };
 
 inline Activity activity;

@@ -1,7 +1,6 @@
 #include "launcher/local_hardware.h"
 
 #include "io/error.h"
-#include "io/log.h"
 #include "trainer/plan/calibration.h"
 #include "trainer/plan/machine.h"
 #include "trainer/plan/offload_folder.h"
@@ -22,7 +21,7 @@ Hardware uncalibrated(const Config& config, std::optional<int> ranks) {
   const std::vector<int> cpus = allowed_cpus();
   std::vector hosts(count, RankHost{0, thread_count(cpus, std::vector(count, cpus)), usable_host_memory()});
   const OffloadRoom disk = offload_room(config);
-  if (!disk.problem.empty()) log::warning("{}", disk.problem);
+  report_useless_folder(config, disk.problem);
   hosts.front().node_disk = disk.bytes;
   for (size_t rank = 0; on_gpus && rank < count; ++rank) hosts[rank].gpu = gpus[rank];
   return hardware_at_hand(config, hosts);

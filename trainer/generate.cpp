@@ -48,7 +48,7 @@ class TrainedModel {
     if (question.to_base_model) config_.quantization = Quantization::none;
     if (question.to_base_model || run.adapter || run.is_partial)
       base_folder_ = checkpoint::find_base_model(reader_, question.base_model);
-    config_.hardware = {.device = question.device};
+    config_.hardware = {.device = question.device, .offload_folder = config_.hardware.offload_folder};
     config_.precision.reset();
     config_.reference_fallback = question.reference_fallback;
   }

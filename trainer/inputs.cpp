@@ -1,5 +1,6 @@
 #include "trainer/inputs.h"
 
+#include <algorithm>
 #include <sstream>
 
 #include "checkpoint/run_inputs.h"
@@ -9,6 +10,7 @@
 #include "io/hash.h"
 #include "io/log.h"
 #include "trainer/plan/advice.h"
+#include "trainer/plan/offload_folder.h"
 
 namespace ballast {
 namespace {
@@ -77,7 +79,10 @@ Inputs open_inputs(const World& world, const LaunchRequest& request) {
   ModelSources sources;
   std::map<std::string, uint64_t> model_stamp;
   int64_t resumed_batch = 0;
-  world.on_first([&] {
+  const auto check_and_fetch = [&] {
+    if (const auto problem = std::ranges::find_if_not(survey.disk_problems, &std::string::empty);
+        problem != survey.disk_problems.end())
+      report_useless_folder(config, *problem);
     const bool fresh = request.starts_afresh(RunState::read(config.output_dir));
     checkpoint::check_run_folder(config.output_dir, fresh);
     checkpoint::check_inputs_are_safe(config, fresh);
@@ -91,7 +96,14 @@ Inputs open_inputs(const World& world, const LaunchRequest& request) {
     if (const Job job(early, model, survey.hardware); !can_fit(job)) refuse_to_start(job, make_plan(job));
     sources = fetch_model(config, hub::Parts::weights);
     model_stamp = stamp_of(sources.model);
-  });
+  };
+  try {
+    world.on_first(check_and_fetch);
+  } catch (const SharedError& error) {
+    const bool needs_disks = error.status() == ExitStatus::does_not_fit || insists_on_disk(config);
+    if (request.is_supervised && needs_disks) survey.blame_lost_disks(world);
+    throw;
+  }
   sources = {world.broadcast(sources.model), world.broadcast(sources.adapter)};
   resumed_batch = std::stoll(world.broadcast(std::to_string(resumed_batch)));
   if (resumed_batch > 0) config.loop.global_batch_size = resumed_batch;

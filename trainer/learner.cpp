@@ -83,8 +83,8 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
                            [&](int unit) { optimizer_.update_early(unit, {step, learning_rate, 1}); }};
   while (true) {
     const double scale = loss_scale_.value;
-    const LossTotals own =
-        passes_.forward_and_backward(batch.rows, dropout_seed, scale, labels, updates_early_ ? &early : nullptr, objective ? &*objective : nullptr);
+    const LossTotals own = passes_.forward_and_backward(
+        batch.rows, dropout_seed, scale, labels, updates_early_ ? &early : nullptr, objective ? &*objective : nullptr);
 
     std::vector<double> sums = passes_.gradient_squares();
     const size_t units = sums.size();
@@ -112,7 +112,7 @@ StepResult Learner::step(int64_t step, const Split& data, const std::vector<int6
               batch.tokens,
               batch.flops(flops_),
               passes_.routing().metrics_of(std::span(sums).subspan(units + 2 + rank_.world.size())),
- judged.rewards.means()};
+              judged.rewards.means()};
     }
     if (!loss_scale_.lower()) {
       // Gradients flow backwards, so the last unit that isn't finite is where it began.
@@ -161,11 +161,14 @@ std::string Learner::explain_loss(const Split& data, const std::vector<int64_t>&
                      rank_.job.parameters.units[earliest].name);
 }
 
-std::vector<std::pair<int64_t, double>> Learner::score_for_reference(const Split& data, const std::vector<int64_t>& row_numbers) {
+std::vector<std::pair<int64_t, double>> Learner::score_for_reference(const Split& data,
+                                                                     const std::vector<int64_t>& row_numbers) {
   auto scores = preferences_.score_for_reference(data, Batch(data, row_numbers).rows);
   if (std::ranges::all_of(scores, [](const auto& it) { return std::isfinite(it.second); })) return scores;
-  throw SharedError(ExitStatus::failed, fmt::format("For the reference, {}. Check the model's weights{}.", explain_loss(data, row_numbers, 0),
-                                                    rank_.job.scales_loss() ? ", or use bf16 or fp32 in place of fp16" : ""));
+  throw SharedError(
+      ExitStatus::failed,
+      fmt::format("For the reference, {}. Check the model's weights{}.", explain_loss(data, row_numbers, 0),
+                  rank_.job.scales_loss() ? ", or use bf16 or fp32 in place of fp16" : ""));
 }
 
 std::optional<Evaluation> Learner::evaluate(const Split& data, const std::function<bool()>& must_stop) {
@@ -180,7 +183,8 @@ std::optional<Evaluation> Learner::evaluate(const Split& data, const std::functi
                 data.row_count());
       return {};
     }
-    const std::vector<int64_t> row_numbers = rows_of_batch(data, rank_.job.global_batch_size(), first / rank_.job.global_batch_size());
+    const std::vector<int64_t> row_numbers =
+        rows_of_batch(data, rank_.job.global_batch_size(), first / rank_.job.global_batch_size());
     Batch batch(data, row_numbers);
     if (rank_.job.config.data.preference) {
       const PreferenceLoss objective = preferences_.loss_for(data, batch.rows);

@@ -69,6 +69,7 @@ TrainingRun::TrainingRun(const World& world, LaunchRequest request, const std::a
   if (!request_.is_supervised) checkpoint::HostMirror(job_.config.output_dir, "").remove();
 
   activity.total_steps = schedule_.total_steps();
+  activity.planned_step_seconds = plan_.step_seconds;
   activity.phase = Phase::checking;
   open_device();
   learner_.emplace(*rank_);
@@ -77,7 +78,8 @@ TrainingRun::TrainingRun(const World& world, LaunchRequest request, const std::a
 void TrainingRun::open_device() {
   doctor::warn_of_slow_network(world_, job_.hardware);
   DeviceSetup setup =
-      doctor::checked(world_, inputs_.device, job_.compute_type(world_.rank()), job_.model.uses_mixing_kernels() || (job_.config.lora && job_.config.lora->has_magnitudes));
+      doctor::checked(world_, inputs_.device, job_.compute_type(world_.rank()),
+                      job_.model.uses_mixing_kernels() || (job_.config.lora && job_.config.lora->has_magnitudes));
   if (has_samples_of(job_.config.data.sequence_len, inputs_.data.train))
     setup.cudnn_tokens = doctor::try_cudnn(world_, setup, job_, plan_);
   world_.agree([&] { device_ = make_device(setup); });
@@ -214,9 +216,10 @@ std::vector<int64_t> TrainingRun::batches_without_reference() {
     const fs::path& adapter = inputs_.sources.adapter;
     key = reference_key(manifest_.run, adapter.empty() ? adapter : adapter_weights_file(adapter));
   });
-  learner_->use(reference_.emplace(world_, key, train.sample_count() + validation.sample_count(), job_.config.output_dir,
-                                   chosen_start_.parent_path()));
-  const int64_t evaluated = job_.config.loop.evaluation.never ? 0 : divide_up(validation.row_count(), job_.global_batch_size());
+  learner_->use(reference_.emplace(world_, key, train.sample_count() + validation.sample_count(),
+                                   job_.config.output_dir, chosen_start_.parent_path()));
+  const int64_t evaluated =
+      job_.config.loop.evaluation.never ? 0 : divide_up(validation.row_count(), job_.global_batch_size());
   std::vector<int64_t> missing;
   for (int64_t batch = -evaluated; batch <= std::min(schedule_.total_steps(), batches_.steps_per_epoch()); ++batch)
     if (batch != 0 && !reference_->has(batch)) missing.push_back(batch);
@@ -225,13 +228,16 @@ std::vector<int64_t> TrainingRun::batches_without_reference() {
 
 bool TrainingRun::score_reference(const std::vector<int64_t>& batches) {
   const PhaseScope evaluating(Phase::evaluating);
-  log::info("Scoring {} batches with the reference, which is the model as it was before the first step", batches.size());
+  log::info("Scoring {} batches with the reference, which is the model as it was before the first step",
+            batches.size());
   Progress progress("Scoring the reference", Progress::Unit::count, std::ssize(batches));
   int64_t done = 0;
   for (; done < std::ssize(batches) && !must_stop(); progress.update(++done)) {
     const int64_t batch = batches[done];
     const Split& data = batch > 0 ? inputs_.data.train : inputs_.data.validation;
-    reference_->add(batch, learner_->score_for_reference(data, batch > 0 ? batches_.rows_of(batch) : rows_of_batch(data, job_.global_batch_size(), -1 - batch)));
+    reference_->add(batch, learner_->score_for_reference(
+                               data, batch > 0 ? batches_.rows_of(batch)
+                                               : rows_of_batch(data, job_.global_batch_size(), -1 - batch)));
   }
   reference_->sync();
   rank_->let_go_of_weights();
@@ -364,8 +370,8 @@ double TrainingRun::take_step(Progress& progress) {
   const double waited = schedule_.logs(step) ? saver_->take_waited_seconds() : 0;
   if (!world_.is_first()) return result.loss;
 
-  const std::string detail =
-      fmt::format("loss {:.4f}{}, {:.0f} tokens/s", result.loss, accuracy_of(result.rewards), static_cast<double>(result.tokens) / seconds);
+  const std::string detail = fmt::format("loss {:.4f}{}, {:.0f} tokens/s", result.loss, accuracy_of(result.rewards),
+                                         static_cast<double>(result.tokens) / seconds);
   if (!schedule_.logs(step)) {
     progress.update(step, detail);
     return result.loss;
@@ -373,7 +379,8 @@ double TrainingRun::take_step(Progress& progress) {
   progress.report(step, detail);
   metrics_->add_step({step, schedule_.epoch(step), result.loss, result.token_accuracy, result.gradient_norm, rate,
                       result.tokens, seconds, world_.size(), scale.dynamic ? std::optional(scale.value) : std::nullopt,
-                      waited, result.model_flops, result.routing.router_loss, result.routing.busiest_expert_share, result.rewards});
+                      waited, result.model_flops, result.routing.router_loss, result.routing.busiest_expert_share,
+                      result.rewards});
   return result.loss;
 }
 

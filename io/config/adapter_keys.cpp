@@ -63,7 +63,8 @@ void add_adapter_keys(Keys& keys, Draft& draft) {
   add(keys, "peft_use_dora", result, new_flag(lora.has_magnitudes),
       "DoRA: also trains the length of each row of an adapted matrix.");
   add(keys, "lora_rank_pattern", result,
-      module_patterns(lora.rank_patterns, [](const Value& it) { return static_cast<double>(read_integer(it, 1, 1 << 20)); }),
+      module_patterns(lora.rank_patterns,
+                      [](const Value& it) { return static_cast<double>(read_integer(it, 1, 1 << 20)); }),
       "Another rank for the projections whose names end in a regular expression. The first that matches counts.");
   add(keys, "lora_alpha_pattern", result, module_patterns(lora.alpha_patterns, number(positive).read),
       "The same for alpha.");

@@ -111,7 +111,7 @@ struct DataConfig {
   TokenChanges tokens;
   Rules rules = Rules::current;
   std::vector<std::string> eot_tokens;
-  std::string chat_template_kwargs;  // a JSON object, or empty
+  std::string chat_template_kwargs;      // a JSON object, or empty
   std::optional<Preference> preference;  // empty for supervised training
   bool deduplicates = false;
   bool packs_in_order = false;

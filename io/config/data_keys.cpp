@@ -94,7 +94,8 @@ Binding dataset_type(DatasetConfig& set) {
   };
   const auto write = [&set, named] {
     if (!set.variant.empty())
-      return fmt::format("{}.{}", std::ranges::find(preference_types, set.type, &PreferenceType::type)->name, set.variant);
+      return fmt::format("{}.{}", std::ranges::find(preference_types, set.type, &PreferenceType::type)->name,
+                         set.variant);
     if (set.type == Type::pretokenized) return std::string();
     if (set.type != Type::custom) return named.write(static_cast<int>(set.type) - 1);
     std::map<std::string, std::string> pairs;

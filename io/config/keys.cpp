@@ -130,7 +130,8 @@ void add_tuning_keys(Keys& keys, TuningConfig& tuning, HardwareConfig& hardware)
       held_in(tuning.context_parallel_size, integer(1, 1024), "auto"),
       "Ranks that share each row. A number also divides the default of `global_batch_size`.");
   add(keys, "snapshot_to_host", honoured, held_in(tuning.snapshot_to_host, flag(), "auto"),
-      "A save copies a GPU's state to host memory first, so that training needn't wait for the disk.");
+      "A save copies a GPU's state to host memory first, so that training needn't wait for the disk. A job with "
+      "optimizer state on a disk takes no such copy.");
   add(keys, "mlp_tile_tokens", honoured, held_in(tuning.mlp_tile_tokens, integer(1), "auto"),
       "Tokens that pass through an MLP at once.");
   add(keys, "batch_shares", honoured, listed_in(tuning.batch_shares, number(not_negative), "auto"),
@@ -162,7 +163,7 @@ void add_other_trainers_keys(Keys& keys, Draft& draft) {
   add(keys, "fsdp_config.activation_checkpointing fsdp_config.fsdp_activation_checkpointing", honoured,
       held_in(draft.fsdp.activation_checkpointing, flag()), "True is `gradient_checkpointing: true`.");
   add(keys, "tensor_parallel_size", honoured, held_in(draft.config.loop.tensor_parallel_size, integer(1, 1 << 20)),
-      "Divides the default of `global_batch_size`, and multiplies a `context_parallel_size` that is a number.");
+      "Divides the default of `global_batch_size`, and multiplies a `context_parallel_size` of over 1.");
   add(keys, "dp_shard_size", honoured, held_in(draft.dp_shard_size, integer(1)),
       "Is accepted, with a notice. `sharding` decides.");
   add(keys, "dp_replicate_size", honoured, held_in(draft.dp_replicate_size, integer(1)), "The same.");

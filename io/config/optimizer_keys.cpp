@@ -45,7 +45,8 @@ Binding schedule_arguments(std::optional<Phases>& phases) {
       if (item.is(Value::Kind::null) || (item.key == "num_cycles" && number_of(item.text) == 0.5)) continue;
       if (!arguments.contains(item.key))
         throw BadValue(fmt::format(
-            "`{:.60}` is not one of num_decay_steps, num_stable_steps, warmup_type, decay_type and min_lr_ratio.", item.key));
+            "`{:.60}` is not one of num_decay_steps, num_stable_steps, warmup_type, decay_type and min_lr_ratio.",
+            item.key));
       arguments.at(item.key).read(item);
     }
   };
@@ -66,13 +67,15 @@ void add_optimizer_keys(Keys& keys, Draft& draft) {
   const auto kinds = choice<OptimizerConfig::Kind>(
       {"adamw_torch adamw adamw_torch_fused adamw_hf adamw_apex_fused adamw_torch_xla paged_adamw_32bit",
        "adamw_bnb_8bit adamw_8bit paged_adamw_8bit adamw_torch_8bit", "adafactor", "adamw_torch_4bit"});
-  const auto schedules = choice<OptimizerConfig::Schedule>({"constant", "constant_with_warmup", "linear", "cosine", "warmup_stable_decay"});
+  const auto schedules = choice<OptimizerConfig::Schedule>(
+      {"constant", "constant_with_warmup", "linear", "cosine", "warmup_stable_decay"});
   add(keys, "optimizer", result, held_in(optimizer.kind, kinds),
       "AdamW's other names, fused, paged and 8-bit, are accepted too.");
   add(keys, "learning_rate", result, held_in(optimizer.learning_rate, number(not_negative)), "Required to train.");
   add(keys, "embedding_lr", result, or_neutral(held_in(optimizer.embedding_lr, number(positive)), "false 0"),
       "The rate of the embedding, the head and `lora_modules_to_save`, which then have no weight decay.");
-  add(keys, "embedding_lr_scale", result, or_neutral(held_in(optimizer.embedding_lr_scale, number(positive)), "false 0"),
+  add(keys, "embedding_lr_scale", result,
+      or_neutral(held_in(optimizer.embedding_lr_scale, number(positive)), "false 0"),
       "The same, as a multiple of `learning_rate`.");
   add(keys, "loraplus_lr_ratio", result, or_neutral(held_in(optimizer.loraplus_lr_ratio, number(positive))),
       "LoRA+: multiplies the rate of the adapter's B matrices, and of any vectors that are trained.");

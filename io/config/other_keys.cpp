@@ -103,7 +103,8 @@ constexpr auto harmless = std::to_array<Harmless>({
      "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger tensorboard wandb "
      "csv_monitor comet checkpoint",
      "Metrics and checkpoints are Ballast's own."},
-    {top, "precompute_ref_log_probs rl_adapter_ref_model dpo_padding_free dpo_use_liger_kernel dpo_use_logits_to_keep "
+    {top,
+     "precompute_ref_log_probs rl_adapter_ref_model dpo_padding_free dpo_use_liger_kernel dpo_use_logits_to_keep "
      "dpo_generate_during_eval",
      "The reference is always scored once, before training, and pairs are never padded."},
     {top, "peft_layers_pattern loraplus_lr_embedding", "Ballast knows the blocks, and puts no LoRA on an embedding."},
@@ -171,11 +172,13 @@ Key refusal_of(const Unsupported& row) {
 
 void check_plugins(const Value& plugins) {
   if (!plugins.is(Kind::list)) reject(plugins, "a list");
-  constexpr std::array idle = {".LigerPlugin", ".CutCrossEntropyPlugin", ".KernelsPlugin", ".ExpertParallelPlugin", ".SwanLabPlugin"};
+  constexpr std::array idle = {".LigerPlugin", ".CutCrossEntropyPlugin", ".KernelsPlugin", ".ExpertParallelPlugin",
+                               ".SwanLabPlugin"};
   for (const Value& plugin : plugins.items) {
     if (std::ranges::any_of(idle, [&](const char* name) { return plugin.text.ends_with(name); })) continue;
     reject(plugin,
-           "only Liger, Cut Cross Entropy, Kernels, Expert Parallel and SwanLab, which leave the result as it is: no plugin is "
+           "only Liger, Cut Cross Entropy, Kernels, Expert Parallel and SwanLab, which leave the result as it is: no "
+           "plugin is "
            "run");
   }
 }

@@ -68,14 +68,16 @@ void check_dataset(const DatasetConfig& set, bool has_preferences, const std::st
 
 void add_preference_keys(Keys& keys, Draft& draft) {
   PreferenceConfig& it = draft.config.preference;
-  const auto add_number = [&](std::string_view name, std::optional<double>& member, Range range, std::string_view note) {
+  const auto add_number = [&](std::string_view name, std::optional<double>& member, Range range,
+                              std::string_view note) {
     add(keys, name, Role::result, or_neutral(held_in(member, number(range))), note);
   };
   add(keys, "rl", Role::result,
       or_neutral(held_in(draft.config.data.preference, choice<Preference>({"dpo", "ipo", "orpo", "simpo", "kto"}))),
       "Trains on [preferences](preferences.md).");
   add_number("rl_beta dpo_beta", it.beta, positive, "The objective's beta, which is 0.1 if it is unset.");
-  add_number("orpo_alpha", draft.orpo_alpha, positive, "The same, unless `rl_beta` is set. It weighs ORPO's odds ratio.");
+  add_number("orpo_alpha", draft.orpo_alpha, positive,
+             "The same, unless `rl_beta` is set. It weighs ORPO's odds ratio.");
   const auto losses =
       choice<Loss>({"sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "apo_zero", "apo_down", "sft"});
   add(keys, "dpo_loss_type", Role::result, or_neutral(listed_in(it.losses, losses, "")),
@@ -87,7 +89,8 @@ void add_preference_keys(Keys& keys, Draft& draft) {
   add_number("rpo_alpha", draft.rpo_alpha, not_negative, "Adds the term `sft`, with this weight.");
   add(keys, "dpo_norm_loss", Role::result, new_flag(draft.dpo_norm_loss), "Turns `sigmoid` into `sigmoid_norm`.");
   add_number("simpo_gamma", it.simpo_gamma, not_negative, "SimPO's target margin, which is 0.5 if it is unset.");
-  add_number("cpo_alpha", it.cpo_alpha, not_negative, "The weight of SimPO's supervised term, which is 1 if it is unset.");
+  add_number("cpo_alpha", it.cpo_alpha, not_negative,
+             "The weight of SimPO's supervised term, which is 1 if it is unset.");
   add_number("kto_desirable_weight", it.desirable_weight, positive, "KTO's weight for good answers, or else 1.");
   add_number("kto_undesirable_weight", it.undesirable_weight, positive, "The same for bad ones.");
 }
@@ -106,7 +109,9 @@ void resolve_preference(Draft& draft, Reading& reading) {
   keep_if(kind == dpo, draft.rpo_alpha, "rpo_alpha", reading);
   keep_if(kind == dpo, draft.dpo_norm_loss, "dpo_norm_loss", reading);
   if (kind == dpo) resolve_dpo_terms(draft, it, reading);
-  const auto is_smoothed = [](Loss loss) { return loss == Loss::sigmoid || loss == Loss::sigmoid_norm || loss == Loss::robust; };
+  const auto is_smoothed = [](Loss loss) {
+    return loss == Loss::sigmoid || loss == Loss::sigmoid_norm || loss == Loss::robust;
+  };
   keep_if(std::ranges::any_of(it.losses, is_smoothed), it.label_smoothing, "dpo_label_smoothing", reading);
   keep_if(kind == simpo, it.simpo_gamma, "simpo_gamma", reading);
   keep_if(kind == simpo, it.cpo_alpha, "cpo_alpha", reading);
@@ -115,7 +120,8 @@ void resolve_preference(Draft& draft, Reading& reading) {
   keep_if(!kind, config.data.train_on_inputs, "train_on_inputs", reading);
   if (kind && config.lora && config.lora->dropout > 0)
     reading.without_effect.emplace_back("lora_dropout (preference training has no dropout, as in TRL)");
-  for (const auto& [name, sets] : {std::pair("datasets", &config.data.datasets), {"test_datasets", &config.data.test_datasets}})
+  for (const auto& [name, sets] :
+       {std::pair("datasets", &config.data.datasets), {"test_datasets", &config.data.test_datasets}})
     for (size_t index = 0; index < sets->size(); ++index)
       check_dataset((*sets)[index], kind.has_value(), fmt::format("{}.{}.", name, index), reading);
 }

@@ -217,17 +217,22 @@ void resolve_rates(Config& config, Reading& reading) {
     optimizer.loraplus_lr_ratio.reset();
   }
   if (optimizer.embedding_lr && optimizer.embedding_lr_scale)
-    (prevails(reading, "embedding_lr", "embedding_lr_scale") ? optimizer.embedding_lr_scale : optimizer.embedding_lr).reset();
+    (prevails(reading, "embedding_lr", "embedding_lr_scale") ? optimizer.embedding_lr_scale : optimizer.embedding_lr)
+        .reset();
   if (optimizer.embedding_lr && optimizer.learning_rate == 0.0)
-    reading.refuse("embedding_lr", "needs a `learning_rate` above 0. To train only the embedding, use `unfrozen_parameters`.");
-  if (config.lora && config.lora->saved_modules.empty() && config.lora->trained_tokens.empty() && config.lora->start_from.empty())
-    note_no_effect(reading, optimizer.embedding_lr || optimizer.embedding_lr_scale ? "embedding_lr embedding_lr_scale" : "",
+    reading.refuse("embedding_lr",
+                   "needs a `learning_rate` above 0. To train only the embedding, use `unfrozen_parameters`.");
+  if (config.lora && config.lora->saved_modules.empty() && config.lora->trained_tokens.empty() &&
+      config.lora->start_from.empty())
+    note_no_effect(reading,
+                   optimizer.embedding_lr || optimizer.embedding_lr_scale ? "embedding_lr embedding_lr_scale" : "",
                    "the adapter trains no embedding");
 }
 
 void resolve_phases(OptimizerConfig& optimizer, Reading& reading) {
   using Schedule = OptimizerConfig::Schedule;
-  if (optimizer.cosine_constant_lr_ratio && (optimizer.schedule != Schedule::cosine || optimizer.cosine_min_lr_ratio == 0)) {
+  if (optimizer.cosine_constant_lr_ratio &&
+      (optimizer.schedule != Schedule::cosine || optimizer.cosine_min_lr_ratio == 0)) {
     note_no_effect(reading, "cosine_constant_lr_ratio", "it needs `cosine` and a `cosine_min_lr_ratio`");
     optimizer.cosine_constant_lr_ratio.reset();
   }
@@ -397,10 +402,17 @@ void resolve_parallel_sizes(Draft& draft, Reading& reading) {
   Auto<int64_t>& sharing = draft.config.tuning.context_parallel_size;
   if (sharing.value_or(1) > 1 && tensor) sharing = std::min<int64_t>(1024, *sharing * *std::exchange(tensor, {}));
   if (tensor == 1) tensor.reset();
+  if (tensor && sharing == 1) sharing.reset();  // as Axolotl still gives those ranks one row
 }
 
 void check_offload(const Config& config, Reading& reading) {
   const TuningConfig& tuning = config.tuning;
+  if (config.hardware.offload_folder.empty()) {
+    std::string idle = "offload.disk_rate";
+    for (size_t index = 0; index < config.hardware.nodes.size(); ++index)
+      idle += fmt::format(" cluster.nodes.{}.local_disk", index);
+    note_no_effect(reading, idle, "there is no `offload.folder`");
+  }
   for (const auto& [key, offload] : {std::pair("offload.parameters", tuning.offload_parameters),
                                      std::pair("offload.optimizer", tuning.offload_optimizer),
                                      std::pair("offload.activations", tuning.offload_activations)})

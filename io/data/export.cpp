@@ -94,9 +94,10 @@ std::string show_samples(const PreparedData& data, const Config& config, const f
       std::string verdict;
       if (config.data.has_pairs()) verdict = sample.is_rejected() ? ", rejected" : ", chosen";
       if (config.data.preference == Preference::kto) verdict = sample.is_rejected() ? ", undesirable" : ", desirable";
-      shown += fmt::format("\n--- {} {} of {}{}: {} tokens, {} trained\n{}", config.data.has_pairs() ? "Pair" : "Sample",
-                           index + 1, data.train.sample_count(), verdict, sample.ids.size(),
-                           std::ssize(sample.ids) - 1 - untrained, show_sample(sample, tokenizer, colour));
+      shown +=
+          fmt::format("\n--- {} {} of {}{}: {} tokens, {} trained\n{}", config.data.has_pairs() ? "Pair" : "Sample",
+                      index + 1, data.train.sample_count(), verdict, sample.ids.size(),
+                      std::ssize(sample.ids) - 1 - untrained, show_sample(sample, tokenizer, colour));
     }
   }
   return shown;

@@ -133,13 +133,15 @@ class ChatKeyReview {
 }  // namespace
 
 bool needs_tokenizer(const DataConfig& data) {
-  return data.preference || std::ranges::any_of(data.datasets, holds_text) || std::ranges::any_of(data.test_datasets, holds_text);
+  return data.preference || std::ranges::any_of(data.datasets, holds_text) ||
+         std::ranges::any_of(data.test_datasets, holds_text);
 }
 
 std::vector<Encoder> encoders_for(const std::vector<DatasetConfig>& datasets, const DataConfig& data,
                                   const fs::path& model_folder, int64_t vocab_size) {
   std::optional<Tokenizer> tokenizer;
-  if (data.preference || std::ranges::any_of(datasets, holds_text)) tokenizer = Tokenizer::of_model(model_folder, data.tokens);
+  if (data.preference || std::ranges::any_of(datasets, holds_text))
+    tokenizer = Tokenizer::of_model(model_folder, data.tokens);
   const auto encoder_for = [&](const DatasetConfig& dataset) {
     if (data.preference) return preference_encoder(dataset, data, model_folder, *tokenizer, vocab_size);
     switch (dataset.type) {

@@ -65,7 +65,9 @@ class PartReader {
     return true;
   }
 
-  int64_t records_in_slice() const { return std::max<int64_t>(0, std::min(range_.end, count_records()) - range_.begin); }
+  int64_t records_in_slice() const {
+    return std::max<int64_t>(0, std::min(range_.end, count_records()) - range_.begin);
+  }
 
   int64_t total_bytes() const {
     int64_t bytes = 0;
@@ -219,7 +221,8 @@ int usable_cores() {
 void encode_source(const Source& source, const Encoder& encode, int thread_count,
                    const std::function<void(const EncodedSample&)>& consume, int64_t sampling_seed) {
   const Chooser is_chosen = chooser_for(source, sampling_seed);
-  for (const Source::Part& part : source.parts) Pipeline(part, is_chosen, source.name, encode, consume).run(thread_count);
+  for (const Source::Part& part : source.parts)
+    Pipeline(part, is_chosen, source.name, encode, consume).run(thread_count);
 }
 
 }  // namespace ballast

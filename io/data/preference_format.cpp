@@ -57,8 +57,9 @@ class PreferenceFormat::Reader {
         takes_single_answers_(data.preference == Preference::kto),
         default_system_(data.default_system_message) {
     // Texts need no template, and only its records tell whether a data set with no type has turns.
-    const bool may_use_template = dataset_.type == Type::pretokenized &&
-                                  (has_chat_template(model_folder) || !template_for(dataset_, data, model_folder).text.empty());
+    const bool may_use_template =
+        dataset_.type == Type::pretokenized &&
+        (has_chat_template(model_folder) || !template_for(dataset_, data, model_folder).text.empty());
     if (dataset_.type != Type::chat_template && !may_use_template) return;
     template_.emplace(format_for(dataset_, data, model_folder, tokenizer));
     roles_.emplace(dataset_, *template_);
@@ -68,29 +69,35 @@ class PreferenceFormat::Reader {
     std::vector<Given> answers = answers_in(record);
     if (answers.size() == 2 && answers[0].value == answers[1].value) account.remark("The two answers are the same");
     const auto has_turns = [](const Given& it) { return it.value.is_structured(); };
-    if (dataset_.type == Type::chatml || dataset_.type == Type::llama3) return in_fixed_markup(record, answers, account);
-    const bool is_chat = dataset_.type == Type::pretokenized &&
-                         (std::ranges::any_of(answers, has_turns) || record.record().value("prompt", Json()).is_array());
+    if (dataset_.type == Type::chatml || dataset_.type == Type::llama3)
+      return in_fixed_markup(record, answers, account);
+    const bool is_chat = dataset_.type == Type::pretokenized && (std::ranges::any_of(answers, has_turns) ||
+                                                                 record.record().value("prompt", Json()).is_array());
     return is_chat || dataset_.type == Type::chat_template ? by_template(record, answers, account)
                                                            : as_plain_text(record, answers, account);
   }
 
   std::string prompt_for(const std::string& question) const {
-    if (dataset_.type != Type::chatml && dataset_.type != Type::llama3) return prompt_form_.filled({question, default_system_});
-    return (default_system_.empty() ? "" : fixed_turn("system", default_system_)) + fixed_turn("user", question) + fixed_header("assistant");
+    if (dataset_.type != Type::chatml && dataset_.type != Type::llama3)
+      return prompt_form_.filled({question, default_system_});
+    return (default_system_.empty() ? "" : fixed_turn("system", default_system_)) + fixed_turn("user", question) +
+           fixed_header("assistant");
   }
 
  private:
   std::vector<Given> answers_in(Fields& record) const {
     const auto take = [&](const std::string& key, bool is_good) {
-      return Given{key, unpacked(std::move(record.take_required(key, field_remedy)), dataset_.message_field_role), is_good};
+      return Given{key, unpacked(std::move(record.take_required(key, field_remedy)), dataset_.message_field_role),
+                   is_good};
     };
-    const auto key_of = [&](const std::string& own, const std::string& mapped, std::initializer_list<const char*> usual) {
+    const auto key_of = [&](const std::string& own, const std::string& mapped,
+                            std::initializer_list<const char*> usual) {
       return either(own, either(mapped, first_present(record.record(), usual)));
     };
     const PromptFormat& mapping = dataset_.prompt;
     const std::string chosen = key_of(dataset_.field_chosen, mapping.field_chosen, {"chosen", "chosen_response"});
-    const std::string rejected = key_of(dataset_.field_rejected, mapping.field_rejected, {"rejected", "rejected_response"});
+    const std::string rejected =
+        key_of(dataset_.field_rejected, mapping.field_rejected, {"rejected", "rejected_response"});
     const std::string completion = either(mapping.field_completion, "completion");
     if (!takes_single_answers_ || (record.take(completion) == nullptr && record.take(chosen) != nullptr))
       return {take(chosen, true), take(rejected, false)};
@@ -185,8 +192,9 @@ class PreferenceFormat::Reader {
     }
     result.prompt += fixed_header("assistant");
     for (Given& answer : answers) {
-      const std::string text = answer.value.is_object() ? member_of(answer.value, dataset_.message_field_content, account)
-                                                        : text_in(answer.value, answer.key, account);
+      const std::string text = answer.value.is_object()
+                                   ? member_of(answer.value, dataset_.message_field_content, account)
+                                   : text_in(answer.value, answer.key, account);
       note_if_empty(is_blank(text), account);
       result.answers.push_back({result.prompt + text + fixed_ending(), answer.is_good});
     }
@@ -197,7 +205,8 @@ class PreferenceFormat::Reader {
   Json turns_of(Json value, const char* role) const {
     if (value.is_array()) return value;
     if (value.is_object()) return Json::array({std::move(value)});
-    return Json::array({{{dataset_.message_field_role, role}, {dataset_.message_field_content, value.is_null() ? "" : value}}});
+    return Json::array(
+        {{{dataset_.message_field_role, role}, {dataset_.message_field_content, value.is_null() ? "" : value}}});
   }
 
   // TRL's rule for two conversations that each start with the prompt.
@@ -222,8 +231,9 @@ class PreferenceFormat::Reader {
     }
     const bool is_trls = dataset_.type == Type::pretokenized;
     const bool is_named = dataset_.field_messages != DatasetConfig().field_messages;
-    const std::string key = is_named ? dataset_.field_messages
-                            : is_trls ? "prompt" : first_present(record.record(), {"messages", "prompt"});
+    const std::string key = is_named  ? dataset_.field_messages
+                            : is_trls ? "prompt"
+                                      : first_present(record.record(), {"messages", "prompt"});
     if (!is_trls) {
       for (Given& answer : answers) {
         if (!answer.value.is_array() || answer.value.size() < 2) continue;
@@ -231,12 +241,14 @@ class PreferenceFormat::Reader {
         answer.value = Json(answer.value.back());
       }
     }
-    Json* field = is_trls ? record.take(key) : &record.take_required(key, "Set field_messages to the key of its prompt.");
+    Json* field =
+        is_trls ? record.take(key) : &record.take_required(key, "Set field_messages to the key of its prompt.");
     Json prompt = field != nullptr ? unpacked(std::move(*field), dataset_.message_field_role) : Json();
     if (is_trls && !prompt.is_array()) {
       if (Json shared = take_shared_turns(answers); !shared.empty()) return shared;
     }
-    if (prompt.is_null()) throw InputError("the record has no prompt, in `{}` or at the start of its answers. Add one.", key);
+    if (prompt.is_null())
+      throw InputError("the record has no prompt, in `{}` or at the start of its answers. Add one.", key);
     return turns_of(std::move(prompt), "user");
   }
 
@@ -247,7 +259,8 @@ class PreferenceFormat::Reader {
     Fields fields(beside, account);
     Conversation conversation = read_conversation(fields, dataset_, *roles_, account);
     add_default_system(conversation, default_system_);
-    if (answer.empty() || conversation.messages.size() <= answer.size() || conversation.messages.back()["role"] != "assistant")
+    if (answer.empty() || conversation.messages.size() <= answer.size() ||
+        conversation.messages.back()["role"] != "assistant")
       throw InputError("it needs a prompt, and answers that end with the assistant's turn. Check the turns' roles.");
     if (!std::ranges::all_of(conversation.marks, &Marks::empty)) account.remark("`rl` leaves out the turns' marks");
     std::ranges::fill(conversation.marks, Marks());
@@ -280,11 +293,13 @@ class PreferenceFormat::Reader {
       const Json& last = all.messages.back();
       note_if_empty(!holds_something(last["content"]) && !last.contains("tool_calls"), account);
       if (result.answers.empty())
-        result.prompt = template_->render(Json(all.messages.begin(), all.messages.end() - std::ssize(answer)), all.tools, true).text;
+        result.prompt =
+            template_->render(Json(all.messages.begin(), all.messages.end() - std::ssize(answer)), all.tools, true)
+                .text;
       const bool renders_whole = result.is_complete || dataset_.variant == "argilla";
-      result.answers.push_back({renders_whole ? template_->render(all.messages, all.tools, false).text
-                                              : result.prompt + answer_alone(last),
-                                given.is_good});
+      result.answers.push_back(
+          {renders_whole ? template_->render(all.messages, all.tools, false).text : result.prompt + answer_alone(last),
+           given.is_good});
       audit_conversation(std::move(all), dataset_, *roles_, *template_, account);
     }
     return result;

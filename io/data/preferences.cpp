@@ -20,7 +20,8 @@ class PreferenceEncoder {
         bos_(tokenizer_.id_of_named("bos_token")),
         eos_(tokenizer_.id_of_named("eos_token")) {
     if (!eos_)
-      throw InputError("the tokenizer has no eos_token to end an answer with. Set `special_tokens: {{eos_token: ...}}`.");
+      throw InputError(
+          "the tokenizer has no eos_token to end an answer with. Set `special_tokens: {{eos_token: ...}}`.");
   }
 
   EncodedSample operator()(Fields& record, Account& account) const {
@@ -37,7 +38,8 @@ class PreferenceEncoder {
       // The prompt's last token may merge with the answer's first, and then belongs to the answer.
       const auto shared = std::ranges::mismatch(*prompt, sample.ids).in1 - prompt->begin();
       if (!whole.starts_with(texts.prompt))
-        account.remark("The chat template changes the prompt once an answer follows, so the answer is scored from there");
+        account.remark(
+            "The chat template changes the prompt once an answer follows, so the answer is scored from there");
       sample.labels = sample.ids;
       std::fill_n(sample.labels.begin(), shared, untrained_label);
       sample.labels.front() = is_good ? untrained_label : rejected_mark;
@@ -76,7 +78,8 @@ class PreferenceEncoder {
 
 Encoder preference_encoder(const DatasetConfig& dataset, const DataConfig& data, const fs::path& model_folder,
                            const Tokenizer& tokenizer, int64_t vocab_size) {
-  return accounting(data.rules, PreferenceEncoder({dataset, data, model_folder, tokenizer}, data, tokenizer, vocab_size));
+  return accounting(data.rules,
+                    PreferenceEncoder({dataset, data, model_folder, tokenizer}, data, tokenizer, vocab_size));
 }
 
 }  // namespace ballast

@@ -99,7 +99,8 @@ class Builder {
   }
 
   void finish(Partition partition, const std::string& notices) {
-    PackingSettings packing{data_.row_tokens(), data_.sample_packing, data_.shuffle && !data_.packs_in_order, config_.seed};
+    PackingSettings packing{data_.row_tokens(), data_.sample_packing, data_.shuffle && !data_.packs_in_order,
+                            config_.seed};
     const Layout train = pack_rows(std::move(partition.train), writer_.lengths(), packing);
     packing.pack = packs_validation(data_);
     const Layout validation = pack_rows(std::move(partition.validation), writer_.lengths(), packing);

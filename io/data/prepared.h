@@ -21,7 +21,7 @@ constexpr int32_t rejected_mark = -101;
 struct Sample {
   std::span<const int32_t> ids;
   std::span<const int32_t> labels;
-  int64_t number = 0;  // among the samples of both splits; the halves of a pair have the same
+  int64_t number = 0;        // among the samples of both splits; the halves of a pair have the same
   int64_t answer_start = 0;  // it is above 0 only where an objective has labelled the prompt too
 
   bool is_rejected() const { return labels.front() == rejected_mark; }

@@ -31,7 +31,8 @@ std::vector<int32_t> prompt_ids(const std::string& text, bool raw, const DataCon
   const bool is_tokens = dataset.type == Type::pretokenized;
   if (!raw && (holds_conversations(dataset) || (is_tokens && has_chat_template(model_folder)))) {
     const ChatFormat format = format_for(dataset, data, model_folder, tokenizer);
-    return ids_of(tokenizer.encode(question_in(format, text, data.default_system_message), false), tokenizer, vocab_size);
+    return ids_of(tokenizer.encode(question_in(format, text, data.default_system_message), false), tokenizer,
+                  vocab_size);
   }
   if (raw || is_tokens || dataset.type == Type::completion)
     return ids_of(tokenizer.encode(text, true), tokenizer, vocab_size);

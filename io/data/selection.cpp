@@ -8,8 +8,9 @@
 namespace ballast {
 
 void Tally::add(const Tally& other) {
-  for (const auto count : {&Tally::records, &Tally::too_long, &Tally::too_short, &Tally::unlabelled, &Tally::repeated,
-                           &Tally::truncated, &Tally::rejected, &Tally::tokens, &Tally::trained_tokens, &Tally::with_unknown_role})
+  for (const auto count :
+       {&Tally::records, &Tally::too_long, &Tally::too_short, &Tally::unlabelled, &Tally::repeated, &Tally::truncated,
+        &Tally::rejected, &Tally::tokens, &Tally::trained_tokens, &Tally::with_unknown_role})
     this->*count += other.*count;
   longest = std::max(longest, other.longest);
   if (unknown_role.empty()) unknown_role = other.unknown_role;
@@ -24,19 +25,23 @@ std::string Tally::describe_losses(const DataConfig& data) const {
   if (truncated > 0)
     text += fmt::format("\nCut {} down to sequence_len, {}, so their ends aren't trained. The longest had {} tokens.",
                         truncated, data.sequence_len, longest);
-  if (too_short > 0) text += fmt::format("\nDropped {} shorter than min_sample_len, {}.", too_short, data.min_sample_len);
+  if (too_short > 0)
+    text += fmt::format("\nDropped {} shorter than min_sample_len, {}.", too_short, data.min_sample_len);
   if (repeated > 0) text += fmt::format("\nDropped {} that repeat an earlier sample.", repeated);
   if (unlabelled > 0)
-    text += fmt::format("\nDropped {} with no trained token after the first. Check their labels, or roles_to_train.", unlabelled);
+    text += fmt::format("\nDropped {} with no trained token after the first. Check their labels, or roles_to_train.",
+                        unlabelled);
   if (with_unknown_role > 0)
-    text += fmt::format("\nFound {} with an unknown role, such as {:.40}. It is trained only if roles_to_train lists it.",
-                        with_unknown_role, unknown_role);
+    text +=
+        fmt::format("\nFound {} with an unknown role, such as {:.40}. It is trained only if roles_to_train lists it.",
+                    with_unknown_role, unknown_role);
   return text + remarks;
 }
 
 std::string Tally::describe(const DataConfig& data) const {
-  const std::string verdicts =
-      data.preference == Preference::kto ? fmt::format(" {} are desirable, and {} are not.", kept() - rejected, rejected) : "";
+  const std::string verdicts = data.preference == Preference::kto
+                                   ? fmt::format(" {} are desirable, and {} are not.", kept() - rejected, rejected)
+                                   : "";
   return fmt::format("Kept {} of {} {}, with {} tokens, of which {:.1f}% are trained.{}{}", kept(), records,
                      data.has_pairs() ? "pairs" : "samples", tokens,
                      100 * static_cast<double>(trained_tokens) / static_cast<double>(std::max<int64_t>(tokens, 1)),
@@ -74,7 +79,9 @@ void Selection::offer_together(std::span<const EncodedSample> halves, Tally& tal
   for (const EncodedSample& half : halves) {
     const int64_t length = std::min(half.length(), data_.sequence_len);
     // Nothing comes before the first token to predict it from.
-    const int64_t own = length == 0 ? 0 : length - 1 - std::count(half.labels.begin() + 1, half.labels.begin() + length, untrained_label);
+    const int64_t own =
+        length == 0 ? 0
+                    : length - 1 - std::count(half.labels.begin() + 1, half.labels.begin() + length, untrained_label);
     if (own == 0) return void(++(is_long ? tally.too_long : tally.unlabelled));
     trained += own;
     ids.insert(ids.end(), half.ids.begin(), half.ids.begin() + length);

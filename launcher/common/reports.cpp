@@ -18,7 +18,7 @@ namespace ballast::reports {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mirrored, copies, rescued, error)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Beat, phase, step, total_steps, collectives, work, save_seconds, signal,
-                                   node_collectives)
+                                   node_collectives, planned_step_seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Message, level, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Result, status, error, is_shared, step, is_alone)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, processes, cpus)

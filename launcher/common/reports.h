@@ -34,6 +34,7 @@ struct Beat {
   double save_seconds = 0;
   int signal = 0;  // the first that asked it to stop
   int64_t node_collectives = 0;
+  double planned_step_seconds = 0;
 };
 
 struct Message {

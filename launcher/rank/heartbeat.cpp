@@ -10,8 +10,9 @@ namespace ballast {
 namespace {
 
 void beat(int signal) {
-  reports::send(0, reports::Beat{activity.phase, activity.step, activity.total_steps, activity.collectives,
-                                 activity.work, activity.save_seconds, signal, activity.node_collectives});
+  reports::send(0,
+                reports::Beat{activity.phase, activity.step, activity.total_steps, activity.collectives, activity.work,
+                              activity.save_seconds, signal, activity.node_collectives, activity.planned_step_seconds});
 }
 
 [[noreturn]] void keep_beating(std::atomic<int>& stop_signal) {

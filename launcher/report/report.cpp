@@ -69,12 +69,17 @@ std::vector<Mark> marks_of(const fs::path& folder, const Json& status, const std
 }
 
 std::string charts(const fs::path& folder, int64_t last_step, const std::vector<Mark>& marks) {
-  constexpr std::array<std::pair<const char*, const char*>, 6> shown{{{"loss", "Loss"},
-                                                                      {"eval_loss", "Evaluation loss"},
-                                                                      {"learning_rate", "Learning rate"},
-                                                                      {"grad_norm", "Gradient norm"},
-                                                                      {"tokens_per_second", "Tokens a second"},
-                                                                      {"token_accuracy", "Token accuracy"}}};
+  constexpr auto shown =
+      std::to_array<std::pair<const char*, const char*>>({{"loss", "Loss"},
+                                                          {"eval_loss", "Evaluation loss"},
+                                                          {"learning_rate", "Learning rate"},
+                                                          {"grad_norm", "Gradient norm"},
+                                                          {"tokens_per_second", "Tokens a second"},
+                                                          {"token_accuracy", "Token accuracy"},
+                                                          {"reward_accuracy", "Reward accuracy"},
+                                                          {"eval_reward_accuracy", "Reward accuracy in evaluation"},
+                                                          {"chosen_reward", "Reward of chosen answers"},
+                                                          {"rejected_reward", "Reward of rejected answers"}});
   std::map<std::string, std::vector<html::Point>> series;
   for_metrics(folder, [&](const Json& line) {
     last_step = std::max<int64_t>(last_step, line["step"]);
@@ -82,7 +87,9 @@ std::string charts(const fs::path& folder, int64_t last_step, const std::vector<
       if (line.contains(key) && line[key].is_number()) series[key].push_back({line["step"], line[key]});
   });
   std::string figures;
-  for (const auto& [key, title] : shown) figures += html::chart(title, series[key], last_step, marks);
+  for (const auto& [key, title] : shown)
+    if (series.contains(key) || std::string_view(key).find("reward") == std::string_view::npos)
+      figures += html::chart(title, series[key], last_step, marks);
   return R"(<h2>By step</h2><p>Lines mark <span class="restart">restarts</span> and, dotted, the )"
          R"(<span class="checkpoint">checkpoints</span> that are kept.</p><div class="charts">)" +
          figures + "</div>\n";

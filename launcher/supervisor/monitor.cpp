@@ -193,7 +193,8 @@ double Monitor::stall_limit(Phase phase) const {
   if (phase != Phase::training && phase != Phase::evaluating) return std::max(asked, seconds_for_storage);
   if (stall_seconds_) return asked;
   // A GPU's host may issue a whole step, and then only wait.
-  return slowest_step_ == 0 ? seconds_for_storage : std::max(shortest_automatic_stall, 5 * slowest_step_);
+  if (slowest_step_ == 0) return std::max(seconds_for_storage, 5 * ranks_.front().beat.planned_step_seconds);
+  return std::max(shortest_automatic_stall, 5 * slowest_step_);
 }
 
 std::optional<Verdict> Monitor::find_stall() const {

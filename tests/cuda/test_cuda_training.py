@@ -33,7 +33,11 @@ def shares(gpus):
 
 
 @GPUS
-@pytest.mark.parametrize("offloaded", [offload(), OFFLOAD_ALL, SCATTERED | {"context_parallel_size": 2}], ids=["on-device", "offloaded", "scattered-and-shared"])
+@pytest.mark.parametrize(
+    "offloaded",
+    [offload(), OFFLOAD_ALL, SCATTERED | {"context_parallel_size": 2}],
+    ids=["on-device", "offloaded", "scattered-and-shared"],
+)
 def test_it_learns_what_transformers_learns_and_resumes_on_other_gpus(job_and_oracle, gpus, offloaded):
     job, expected = job_and_oracle
     run = train(job, gpus, save_strategy="steps", save_steps=6, **offloaded, **shares(gpus))

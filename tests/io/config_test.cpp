@@ -177,13 +177,33 @@ TEST_F(ConfigTest, ReadsEveryMember) {
       (DataConfig{{chats, {"b.jsonl"}}, 1024, true, false, 0.1, true, false, "{{ \"é\\n\" }}\n\tx\n", "cache", 3}));
   EXPECT_EQ(config.optimizer, (OptimizerConfig{OptimizerConfig::Kind::adamw_8bit, 2e-5, 0.8, 0.95, 1e-6, 0.01, 0,
                                                OptimizerConfig::Schedule::linear, 0.25, std::nullopt, 0.1}));
-  EXPECT_EQ(
-      config.loop,
-      (LoopConfig{
-          2.5, 1000, 64, 2, {}, {.steps = 5}, {.per_epoch = 4}, {.steps = 0.25}, 900, 2, 0, true, 3, "old/checkpoint-9"}));
-  EXPECT_EQ(
-      config.tuning,
-      (TuningConfig{4, 3, Sharding::replicate_frozen, false, true, Offload{Offload::all}, Offload(), Offload{Offload::all}, {}, false, 256, {3, 1}, {0, 1.5}}));
+  EXPECT_EQ(config.loop, (LoopConfig{2.5,
+                                     1000,
+                                     64,
+                                     2,
+                                     {},
+                                     {.steps = 5},
+                                     {.per_epoch = 4},
+                                     {.steps = 0.25},
+                                     900,
+                                     2,
+                                     0,
+                                     true,
+                                     3,
+                                     "old/checkpoint-9"}));
+  EXPECT_EQ(config.tuning, (TuningConfig{4,
+                                         3,
+                                         Sharding::replicate_frozen,
+                                         false,
+                                         true,
+                                         Offload{Offload::all},
+                                         Offload(),
+                                         Offload{Offload::all},
+                                         {},
+                                         false,
+                                         256,
+                                         {3, 1},
+                                         {0, 1.5}}));
   EXPECT_EQ(config.hardware, (HardwareConfig{DeviceKind::simulated,
                                              {23LL << 30, 24'000'000'000, 3LL << 29, 64LL << 30, 300001},
                                              {"v100-16gb", "h100-80gb"},
@@ -448,7 +468,7 @@ TEST_F(ConfigTest, RefusesEachMistakeOnceWithItsLineAndRemedy) {
 
 TEST_F(ConfigTest, ReportsAllProblemsInOrder) {
   const std::string message = refusal([&] {
-    load("load_in_8bit: true\nsed: 1\ndatasets: [{path: a}]\nrl: dpo",
+    load("load_in_8bit: true\nsed: 1\ndatasets: [{path: a}]\nrl: grpo",
          {"max_steps", "datasets.5.path=b", "tokens=[a", "base_model.x=1", "lora_drpout=null", "seed=x"});
   });
   size_t at = 0;

@@ -132,8 +132,10 @@ def test_the_command_links_nothing_that_is_slow_to_load():
 
 def test_the_demo_plans_and_there_is_no_config_that_is_never_planned(tmp_path):
     demo = ROOT / "configs/demo/lora.yaml"
-    assert set((ROOT / "configs").rglob("*.y*ml")) == {demo, *RECIPES.glob("*.yaml")}
+    assert set((ROOT / "configs").rglob("*.y*ml")) == {demo, demo.with_name("dpo.yaml"), *RECIPES.glob("*.yaml")}
     smollm2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
     smollm2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True, "model_type": "llama"}
     (tmp_path / "config.json").write_text(json.dumps(smollm2))  # as the tests download nothing
     assert plan(demo, "-n", 2, base_model=tmp_path)["fits"]
+    adapter = {"lora_model_dir": "null", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": "true"}
+    assert plan(demo.with_name("dpo.yaml"), "-n", 2, base_model=tmp_path, **adapter)["fits"]

@@ -73,7 +73,7 @@ class Trained:
         return [line[name] for line in self.steps]
 
 
-def train(job, model=None, one_at_a_time=False, **changes):
+def train(job, model=None, one_at_a_time=False, own_optimizer=None, **changes):
     settings = job.settings | changes
     rows = settings["global_batch_size"]
     transformers.logging.disable_progress_bar()
@@ -93,12 +93,15 @@ def train(job, model=None, one_at_a_time=False, **changes):
             for key in (
                 *("max_steps", "learning_rate", "warmup_steps", "weight_decay", "logging_steps"),
                 *("max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon"),
+                *("neftune_noise_alpha", "lr_scheduler_kwargs"),
             )
             if key in settings
         },
     )
     model = model or load(settings["base_model"], settings.get("lora_model_dir"), trainable=True)
-    trainer = transformers.Trainer(model, arguments, train_dataset=job.samples, data_collator=padded)
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=job.samples, data_collator=padded, optimizers=(own_optimizer, None)
+    )
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     return Trained(model, [line for line in trainer.state.log_history if "loss" in line])

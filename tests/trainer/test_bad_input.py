@@ -99,7 +99,7 @@ def test_an_adapter_that_does_not_belong(job, llama, tmp_path):
     adapter = oracle.write_adapter(tmp_path / "adapter", llama)
     assert "lora_r" in refusal(job, lora_model_dir=str(adapter), lora_r=4)
     edit(adapter / "adapter_config.json", use_dora=True)
-    assert "use_dora" in refusal(job, lora_model_dir=str(adapter))
+    assert "lora_magnitude_vector" in refusal(job, lora_model_dir=str(adapter))
     other = oracle.write_adapter(tmp_path / "other", write_model(tmp_path / "wider", hidden_size=48))
     assert "has the shape" in refusal(job, lora_model_dir=str(other))
 

@@ -71,15 +71,16 @@ def test_dropout_is_drawn_from_the_seed_and_is_off_in_evaluation(job):
     assert job.train(lora_dropout=0.5, seed=1).curve != dropped.curve
 
 
-def test_8_bit_adamw_is_the_same_on_any_ranks(job):
-    # One row a step: a sum in another order could tip a moment to the next of its 256 levels.
-    job.settings |= {"optimizer": "adamw_bnb_8bit", "global_batch_size": 1, "max_grad_norm": 0}
+@pytest.mark.parametrize(("optimizer", "error"), [("adamw_bnb_8bit", 2e-3), ("adamw_torch_4bit", 2e-2)])
+def test_adamw_in_fewer_bits_is_the_same_on_any_ranks(job, optimizer, error):
+    # One row a step: a sum in another order could tip a moment to the next of its levels.
+    job.settings |= {"optimizer": optimizer, "global_batch_size": 1, "max_grad_norm": 0}
     losses = job.train().column("loss")
     assert job.train(3, state_shares=[1, 3, 2]).column("loss") == losses
     # A GPU's attention adds in another order than the CPU's, so it is compared with itself.
     on_gpu = job.train(**SIMULATED, **offload()).column("loss")
     assert job.train(2, **SIMULATED, **OFFLOAD_ALL).column("loss") == on_gpu
-    assert job.train(optimizer="adamw_torch").column("loss") == pytest.approx(losses, rel=2e-3)
+    assert job.train(optimizer="adamw_torch").column("loss") == pytest.approx(losses, rel=error)
 
 
 def waits():

@@ -9,7 +9,19 @@ import pytest
 import torch
 
 from families import FAMILIES
-from jobs import LORA, OFFLOAD_ALL, ON_DISK, QLORA, SCATTERED, SIMULATED, Job, command, offload, random_sample, write_model
+from jobs import (
+    LORA,
+    OFFLOAD_ALL,
+    ON_DISK,
+    QLORA,
+    SCATTERED,
+    SIMULATED,
+    Job,
+    command,
+    offload,
+    random_sample,
+    write_model,
+)
 
 WIDE = {"hidden_size": 256, "intermediate_size": 700, "num_attention_heads": 8, "head_dim": 32, "vocab_size": 1500}
 SHAPES = {
@@ -32,6 +44,7 @@ LAYOUTS = {
     "scattered": (1, SCATTERED),
     "shared-rows": (2, offload() | {"context_parallel_size": 2}),
     "two-groups": (4, SCATTERED | {"context_parallel_size": 2, "gradient_checkpointing": True}),
+    "4-bit": (2, offload() | {"optimizer": "adamw_torch_4bit"}),
     "unequal-slices": (3, OFFLOAD_ALL | {"context_parallel_size": 3, "batch_shares": [3, 1, 2]}),
 }
 
@@ -44,7 +57,7 @@ def combinations():
         case = (choose(list(SHAPES)), method, precision, offloaded, choose([1, 2, 3]))
         yield pytest.param(*case[:3], offload(*offloaded), case[4], id="-".join([*case[:3], *offloaded, str(case[4])]))
     for method, precision, (name, (ranks, layout)) in zip(
-        2 * list(METHODS), itertools.cycle([*PRECISIONS, "bf16"]), itertools.cycle(LAYOUTS.items())
+        [*METHODS, *reversed(METHODS)], itertools.cycle([*PRECISIONS, "bf16"]), itertools.cycle(LAYOUTS.items())
     ):
         yield pytest.param(choose(list(SHAPES)), method, precision, layout, ranks, id=f"{method}-{precision}-{name}")
 
@@ -59,9 +72,7 @@ def full_rows(count, length):
 
 
 @pytest.mark.parametrize(("shape", "method", "precision", "layout", "ranks"), list(combinations()))
-def test_load_train_evaluate_save_and_resume_within_the_plan(
-    tmp_path, models, shape, method, precision, layout, ranks
-):
+def test_load_train_evaluate_save_and_resume_within_the_plan(tmp_path, models, shape, method, precision, layout, ranks):
     """Also pitfall 23: the device has no byte more for saving or evaluating than the plan of a step gives it."""
     job = Job(tmp_path, models[shape], full_rows(15, 64), sequence_len=64, global_batch_size=2 * ranks, val_set_size=3)
     job.settings |= SIMULATED | METHODS[method] | PRECISIONS[precision] | layout

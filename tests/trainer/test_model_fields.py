@@ -127,10 +127,7 @@ def adapter(job, llama):
 
 REFUSED = [
     *({"init_lora_weights": start} for start in ("pissa", "pissa_niter_4", "OLoRA", "loftq", "corda", "next_year")),
-    {"use_dora": True},
-    {"rank_pattern": {"q_proj": 2}},
-    {"alpha_pattern": {"q_proj": 2}},
-    {"trainable_token_indices": [3]},
+    {"use_qalora": True},
     {"use_next_years_variant": True},
     {"task_type": "SEQ_CLS"},
     {"target_modules": ["q_proj"]},
@@ -155,11 +152,10 @@ def test_an_adapters_field_that_isnt_honoured_is_refused_by_name(job, adapter):
     [
         ("llama", {"init_lora_weights": "pissa"}, "init_lora_weights"),
         ("llama", {"init_lora_weights": "olora"}, "init_lora_weights"),
-        ("llama", {"trainable_token_indices": [3]}, "trainable_token_indices"),
         ("qwen2", {"bias": "lora_only"}, "bias"),
         ("gpt_neox", {"bias": "all"}, "bias"),
     ],
-    ids=["pissa", "olora", "token-rows", "lora-only", "all-biases"],
+    ids=["pissa", "olora", "lora-only", "all-biases"],
 )
 def test_such_an_adapter_from_peft_itself_is_refused_before_training(tmp_path, family, settings, named):
     base = write_model(tmp_path / "model", family)

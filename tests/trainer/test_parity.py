@@ -59,11 +59,25 @@ def test_other_models(tmp_path, model, lora):
         {"lr_scheduler": "constant", "warmup_steps": 0, "max_grad_norm": 0},
         {"lr_scheduler": "constant_with_warmup", "warmup_steps": 1, "max_grad_norm": 100},
         {"adam_beta1": 0.7, "adam_beta2": 0.95, "adam_epsilon": 1e-4, "weight_decay": 3, "max_grad_norm": 0.05},
+        {"lr_scheduler": "warmup_stable_decay", "lr_scheduler_kwargs": {"num_decay_steps": 4}},
+        {
+            "warmup_steps": 3,
+            "lr_scheduler": "warmup_stable_decay",
+            "lr_scheduler_kwargs": {"num_decay_steps": 3, "num_stable_steps": 2, "min_lr_ratio": 0.2}
+            | {"warmup_type": "1-sqrt", "decay_type": "1-sqrt"},
+        },
     ],
     ids=lambda settings: next(iter(settings.values())),
 )
 def test_schedules_and_hyperparameters(job, settings):
     assert_same_training(job, job.train(**settings), oracle.train(job, **settings))
+
+
+def test_the_cosine_can_end_early_and_stay_at_its_lowest_rate(job):
+    rates = job.train(cosine_min_lr_ratio=0.1, cosine_constant_lr_ratio=0.6).column("learning_rate")
+    assert rates == pytest.approx(
+        [*job.train(cosine_min_lr_ratio=0.1, max_steps=6).column("learning_rate"), *[2e-4] * 4]
+    )
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])

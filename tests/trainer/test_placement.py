@@ -3,7 +3,6 @@
 import errno
 import itertools
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -41,8 +40,15 @@ def wide(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"optimizer": "adamw_8bit"}, {"optimizer": "adafactor"}, QLORA | {"lora_r": 200}, {"bf16": True}],
-    ids=["adamw", "8-bit", "adafactor", "qlora", "bf16"],
+    [
+        {},
+        {"optimizer": "adamw_8bit"},
+        {"optimizer": "adamw_torch_4bit"},
+        {"optimizer": "adafactor"},
+        QLORA | {"lora_r": 200},
+        {"bf16": True},
+    ],
+    ids=["adamw", "8-bit", "4-bit", "adafactor", "qlora", "bf16"],
 )
 def test_state_that_is_read_in_chunks_trains_saves_and_resumes_as_in_memory(tmp_path, wide, settings):
     # One row a step: a sum in another order could tip a moment or a bf16 weight to its next level.
@@ -101,6 +107,8 @@ def test_auto_offloads_as_few_units_as_it_must_and_uses_a_disk_only_if_it_has_on
     assert roomy["settings"]["placement"]["optimizer"].startswith("cpu:") and roomy["nodes"][0]["disk_bytes"] == 0
     assert 0 <= rank["device_capacity_bytes"] - rank["device_margin_bytes"] - rank["device_bytes"] < a_block
 
+    tight = f"{plan(3, host_memory='24GiB')['host_shortfall_bytes'] + (24 << 30)}B"
+    assert plan(host_memory=tight, folder="/local", local_disk="1TiB")["nodes"][0]["disk_bytes"] == 0
     refused = plan(3, host_memory="24GiB", local_disk="1TiB")
     assert refused["nodes"][0]["disk_bytes"] == 0 and "offload.folder" in refused["remedies"][-1]
     needed = int(refused["remedies"][-1].split()[0])
@@ -111,7 +119,7 @@ def test_auto_offloads_as_few_units_as_it_must_and_uses_a_disk_only_if_it_has_on
 
 def scratch_files(ranks):
     links = (link for rank in ranks for link in Path(f"/proc/{rank}/fd").iterdir())
-    return [link for link in links if link.exists() and os.readlink(link).startswith(f"{SCRATCH}/#")]
+    return [link for link in links if link.exists() and str(link.readlink()).startswith(f"{SCRATCH}/#")]
 
 
 def test_the_scratch_files_are_as_planned_and_no_kill_can_leave_one(job, disk):
@@ -131,9 +139,8 @@ def test_the_scratch_files_are_as_planned_and_no_kill_can_leave_one(job, disk):
         ("write", errno.ENOSPC, "No space left"),
         ("write", errno.EIO, "Can't write"),
         ("read", errno.EIO, "Can't read"),
-        ("fetch", errno.EIO, "Can't read"),
     ],
-    ids=["full", "failed-write", "failed-read", "failed-read-in-a-save"],
+    ids=["full", "failed-write", "failed-read"],
 )
 def test_a_disk_that_fails_ends_all_ranks_and_costs_no_checkpoint(job, disk, call, error, words):
     job.settings |= ON_DISK | SAVING
@@ -150,6 +157,17 @@ def test_a_disk_that_fails_ends_all_ranks_and_costs_no_checkpoint(job, disk, cal
     assert job.train(2, output="run").curve == pytest.approx(expected, rel=1e-6)
 
 
+def test_a_save_that_cannot_read_the_disk_is_tried_again(job, disk):
+    disk.set("create */checkpoint-2.* hold")
+    with Launch(job, 2, disk.env, **placed(optimizer="nvme"), **SAVING) as launch:
+        launch.wait_until(lambda: launch.has_taken(2))
+        disk.set(f"fetch {SCRATCH_FILE} {errno.EIO}")
+        launch.wait_until(lambda: "wasn't saved" in launch.log)
+        disk.set()
+        run = launch.finish()
+    assert "Can't read the offloaded state" in run.log and run.final.exists()
+
+
 def test_a_disk_that_has_filled_since_the_plan_is_found_before_training(job, disk):
     disk.set(f"reserve {SCRATCH_FILE} {errno.ENOSPC}")
     run = job.train(2, status=3, env=disk.env, **ON_DISK)
@@ -163,7 +181,19 @@ def test_a_disk_that_has_filled_since_the_plan_is_found_before_training(job, dis
 def test_a_useless_folder_is_an_error_if_it_is_needed_and_else_a_warning(job, folder, reason):
     assert reason in job.train(2, status=2, **placed(optimizer="nvme", folder=folder)).error
     log = job.train(2, max_steps=1, offload={"folder": folder}).log
-    assert log.count(reason) == 1 and "does without that disk" in log
+    assert log.count(reason) == 1 and "does without any" in log
+
+
+def test_a_supervisor_blames_the_rank_whose_disk_is_gone(job):
+    wrapper = [
+        "sh",
+        "-c",
+        f'export NODE_DISK={SCRATCH}; [ $OMPI_COMM_WORLD_RANK = 0 ] || NODE_DISK=/gone; exec "$@"',
+        "sh",
+    ]
+    config = job.config(cluster={"rank_wrapper": wrapper}, **placed(optimizer="nvme", folder="$NODE_DISK"))
+    log = ballast("launch", config, "-n", 2, status=1).stderr
+    assert "rank 1" in log and "/gone" in log and "Restart" in log
 
 
 def test_the_folder_may_name_a_variable_and_nvme_needs_one(job):

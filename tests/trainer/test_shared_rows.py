@@ -7,7 +7,7 @@ import yaml
 
 import oracle
 from families import FAMILIES
-from jobs import LORA, QLORA, SCATTERED, SIMULATED, Job, ballast, random_sample, random_samples, write_model
+from jobs import LORA, QLORA, SCATTERED, SIMULATED, Job, ballast, offload, random_sample, random_samples, write_model
 from launches import Launch
 from parity import assert_same_training, make_job
 
@@ -129,7 +129,7 @@ def test_a_loss_that_is_not_finite_names_its_row_once(tmp_path):
         ({}, 48, 1),
         ({"context_parallel_size": 4}, 12, 4),
         ({"sequence_parallel_degree": 2}, 24, 2),
-        ({"tensor_parallel_size": 2, "dp_shard_size": 2, "dp_replicate_size": 2}, 24, 1),
+        ({"tensor_parallel_size": 2, "dp_shard_size": 2, "dp_replicate_size": 2, "context_parallel_size": 1}, 24, 1),
         ({"tensor_parallel_size": 2, "context_parallel_size": 2, "dp_shard_size": 2}, 12, 4),
     ],
     ids=lambda it: "-".join(it) if isinstance(it, dict) else None,
@@ -151,6 +151,20 @@ def test_the_config_that_a_run_records_gives_the_same_run(job):
     assert (recorded["context_parallel_size"], recorded["global_batch_size"]) == (4, 1)
     job.settings = recorded
     assert job.train(4).curve == run.curve
+
+
+def test_a_last_group_that_is_too_small_for_a_row_gets_none(job):
+    job.settings |= (
+        SIMULATED | offload() | {"sequence_len": 1 << 16, "context_parallel_size": 3, "global_batch_size": 8}
+    )
+    job.settings |= {"micro_batch_size": 1, "wave_size": 1, "gradient_checkpointing": True, "mlp_tile_tokens": 512}
+    cap = max(rank["device_bytes"] for rank in job.plan(3)["ranks"])
+    assert [rank["rows"] for rank in job.plan(4, device_memory=cap + 4096)["ranks"]] == [8, 8, 8, 0]
+
+
+def test_the_ranks_of_a_tensor_parallel_group_all_get_work(job):
+    job.settings |= SIMULATED | {"sequence_len": 2040, "global_batch_size": None, "micro_batch_size": 1}
+    assert [rank["rows"] for rank in job.plan(3, tensor_parallel_size=3)["ranks"]] == [1, 1, 1]
 
 
 def test_auto_shares_a_row_only_if_that_fits_better_or_is_faster(job):

@@ -2,10 +2,25 @@
 
 import pytest
 
-from jobs import OFFLOAD_ALL, QLORA, SCATTERED, SIMULATED, Job, Run, ballast, model_with_tokenizer, write_lines, write_model
+from jobs import (
+    OFFLOAD_ALL,
+    QLORA,
+    SCATTERED,
+    SIMULATED,
+    Job,
+    Run,
+    ballast,
+    model_with_tokenizer,
+    write_lines,
+    write_model,
+)
 
 
-@pytest.mark.parametrize("changes", [{}, SIMULATED, SIMULATED | OFFLOAD_ALL, SCATTERED | {"context_parallel_size": 2}], ids=["cpu", "simulated", "offloaded", "disk-and-shared-rows"])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, SIMULATED, SIMULATED | OFFLOAD_ALL, SCATTERED | {"context_parallel_size": 2}],
+    ids=["cpu", "simulated", "offloaded", "disk-and-shared-rows"],
+)
 def test_tokenising_gathering_saving_and_heartbeats_leave_the_curve_alone(tmp_path, changes):
     turns = (
         [{"role": "user", "content": f"{n} squared?"}, {"role": "assistant", "content": str(n * n)}]

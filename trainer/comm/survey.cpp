@@ -44,15 +44,13 @@ std::vector<RankHost> survey_hosts(const World& world) {
   return hosts;
 }
 
-void add_disks(const World& world, const Config& config, std::vector<RankHost>& hosts) {
-  if (config.hardware.offload_folder.empty()) return;
-  OffloadRoom own;
-  world.agree([&] { own = offload_room(config); });
+// Returns each rank's problem with its folder.
+std::vector<std::string> add_disks(const World& world, const Config& config, std::vector<RankHost>& hosts) {
+  if (config.hardware.offload_folder.empty()) return {};
+  const OffloadRoom own = offload_room(config);
   const std::vector<Json> rooms = gather(world, own.bytes);
   for (size_t rank = 0; rank < hosts.size(); ++rank) hosts[rank].node_disk = rooms[rank].get<int64_t>();
-  const std::vector<std::string> problems = world.gather_to_first(own.problem);
-  if (const auto first = std::ranges::find_if_not(problems, &std::string::empty); first != problems.end())
-    log::warning("{}", *first);
+  return world.all_gather(own.problem);
 }
 
 bool may_share_gpus() {
@@ -113,9 +111,16 @@ void add_nccl(const World& world, const GpuLinks& links, int gpu, std::vector<Ra
 
 }  // namespace
 
+void Survey::blame_lost_disks(const World& world) const {
+  const auto usable = std::ranges::count(disk_problems, "");
+  if (usable == 0 || usable == world.size()) return;
+  if (!disk_problems[world.rank()].empty()) throw Failure("{}", disk_problems[world.rank()]);
+  world.largest(0);  // where this rank waits to be ended
+}
+
 Survey::Survey(const World& world, const Config& config) {
   std::vector<RankHost> hosts = survey_hosts(world);
-  add_disks(world, config, hosts);
+  disk_problems = add_disks(world, config, hosts);
   // If any rank was given a GPU, all must have one.
   std::array<double, 1> on_gpus{device_at_hand(config) == DeviceKind::cuda ? 1.0 : 0.0};
   world.sum(on_gpus);

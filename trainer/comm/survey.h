@@ -11,6 +11,11 @@ struct Survey {
 
   DeviceSetup setup_of(int rank, const Config& config) const;
 
+  // Collective. For a job that can't start without its disks: if only some nodes lack one, their ranks fail by
+  // themselves, so that a supervisor blames those hosts and may go on without them. It then doesn't return.
+  void blame_lost_disks(const World& world) const;
+
+  std::vector<std::string> disk_problems;  // for each rank, with offload.folder; empty where there is none
   Hardware hardware;
   int own_gpu = 0;  // among those that this rank sees
   int64_t free_at_start = 0;

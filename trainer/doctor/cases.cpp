@@ -355,8 +355,8 @@ void add_losses(Cases& cases) {
     const auto losses = make.floats(rows);
     kernels.cross_entropy(weighted, targets, weights, weighted, losses, make.totals(2), {3});
     // As in a real step, the logits are fp32 and their gradient needn't be.
-    kernels.cross_entropy(make.input(fp32, rows, columns, {-9, 9}), targets, {}, make.output(rows, columns), {}, make.totals(2),
-                          {1});
+    kernels.cross_entropy(make.input(fp32, rows, columns, {-9, 9}), targets, {}, make.output(rows, columns), {},
+                          make.totals(2), {1});
   };
   for_shapes(cases, "capped cross_entropy", [](Kernels& kernels, Operands& make, Shape shape) {
     const auto [rows, columns] = shape;
@@ -399,16 +399,19 @@ void add_optimizers(Cases& cases) {
   });
   // These are small, since in many weights one would be at a tie between two levels. The second step reads the codes.
   for (const int64_t count : {3, 128, 391})
-    add_shape(cases, "adamw_4bit", [](Kernels& kernels, Operands& make, Shape shape) {
-      const auto gradient = make.floats(shape.columns);
-      const auto weights = make.floats(shape.columns);
-      const auto first = make.codes(divide_up(shape.columns, 2));
-      const auto second = make.codes(std::ssize(first));
-      const auto first_scales = make.floats(divide_up(shape.columns, nibbles::block_elements), {0, 1});
-      const auto second_scales = make.floats(std::ssize(first_scales), {0, 1});
-      for (const Matrix copy : {Matrix(), make.output(1, shape.columns)})
-        kernels.adamw_4bit(gradient, weights, first, first_scales, second, second_scales, copy, adam);
-    }, {1, count}, Size::small);
+    add_shape(
+        cases, "adamw_4bit",
+        [](Kernels& kernels, Operands& make, Shape shape) {
+          const auto gradient = make.floats(shape.columns);
+          const auto weights = make.floats(shape.columns);
+          const auto first = make.codes(divide_up(shape.columns, 2));
+          const auto second = make.codes(std::ssize(first));
+          const auto first_scales = make.floats(divide_up(shape.columns, nibbles::block_elements), {0, 1});
+          const auto second_scales = make.floats(std::ssize(first_scales), {0, 1});
+          for (const Matrix copy : {Matrix(), make.output(1, shape.columns)})
+            kernels.adamw_4bit(gradient, weights, first, first_scales, second, second_scales, copy, adam);
+        },
+        {1, count}, Size::small);
   for_shapes(cases, "adafactor", [](Kernels& kernels, Operands& make, Shape shape) {
     // The run starts within the second row, and ends within a later one. In rows of whole vectors it starts between
     // two, as a real run does.

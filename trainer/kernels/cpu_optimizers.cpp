@@ -81,7 +81,8 @@ void CpuKernels::adamw_8bit(std::span<const float> gradient, std::span<float> we
 }
 
 void CpuKernels::adamw_4bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
- std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy, AdamWSpec spec) {
+                            std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales,
+                            Matrix copy, AdamWSpec spec) {
   static_assert(piece_elements % nibbles::block_elements == 0);
   for_pieces(std::ssize(weights), [&](int64_t start, int64_t size) {
     std::array<float, 2 * nibbles::block_elements> moments;

@@ -180,7 +180,8 @@ void CpuKernels::add_noise(Indices token_keys, Matrix y, NoiseSpec spec) {
     for (int64_t row = begin; row < end; ++row) {
       const uint64_t key = mix(spec.key, static_cast<uint32_t>(token_keys[row]));
       float* values = outputs.read(row);
-      for (int64_t column = 0; column < y.columns; ++column) values[column] += spec.bound * (2 * uniform(key, column) - 1);
+      for (int64_t column = 0; column < y.columns; ++column)
+        values[column] += spec.bound * (2 * uniform(key, column) - 1);
       outputs.store(row);
     }
   });
@@ -216,8 +217,8 @@ void CpuKernels::capped_softmax(ConstMatrix scores, Indices positions, ConstMatr
   });
 }
 
-void CpuKernels::cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits, std::span<float> losses, std::span<double> totals,
-                               LossSpec spec) {
+void CpuKernels::cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits,
+                               std::span<float> losses, std::span<double> totals, LossSpec spec) {
   const int64_t count = logits.columns;
   std::vector<double> exact(targets.size());
   std::vector<double> hits(targets.size());

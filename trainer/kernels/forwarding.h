@@ -151,8 +151,8 @@ class Forwarding : public Kernels {
     self().forward("delta_rule_backward", &Kernels::delta_rule_backward, q, k, gates, residuals, dy, dq, dk, dv,
                    d_gates, workspace, spec);
   }
-  void cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits, std::span<float> losses, std::span<double> totals,
-                     LossSpec spec) override {
+  void cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits,
+                     std::span<float> losses, std::span<double> totals, LossSpec spec) override {
     self().forward("cross_entropy", &Kernels::cross_entropy, logits, targets, weights, d_logits, losses, totals, spec);
   }
   void sum_squares(ConstMatrix x, std::span<double> total) override {
@@ -169,8 +169,10 @@ class Forwarding : public Kernels {
                    copy, spec);
   }
   void adamw_4bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
- std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy, AdamWSpec spec) override {
-    self().forward("adamw_4bit", &Kernels::adamw_4bit, gradient, weights, first, first_scales, second, second_scales, copy, spec);
+                  std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy,
+                  AdamWSpec spec) override {
+    self().forward("adamw_4bit", &Kernels::adamw_4bit, gradient, weights, first, first_scales, second, second_scales,
+                   copy, spec);
   }
   void factored_sums(std::span<const float> gradient, std::span<float> sums, FactoredSpec spec) override {
     self().forward("factored_sums", &Kernels::factored_sums, gradient, sums, spec);

@@ -266,8 +266,8 @@ class Kernels {
                                    DeltaSpec spec) = 0;
 
   // Adds the rows' losses to totals[0], and the number predicted rightly to totals[1]. `d_logits` gets the gradient of
-  // spec.scale times their sum. It may be the fp32 `logits` themselves, or empty. Unless they are empty, `weights` has a
-  // further factor for each row's gradient, and `losses` gets each row's loss.
+  // spec.scale times their sum. It may be the fp32 `logits` themselves, or empty. Unless they are empty, `weights` has
+  // a further factor for each row's gradient, and `losses` gets each row's loss.
   virtual void cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits,
                              std::span<float> losses, std::span<double> totals, LossSpec spec) = 0;
   // Adds to total[0].

@@ -30,7 +30,8 @@ BALLAST_ANYWHERE int code_of(bool has_sign, float share) {
 }
 
 inline void decode(bool has_sign, std::span<const uint8_t> codes, float scale, std::span<float> values) {
-  for (size_t at = 0; at < values.size(); ++at) values[at] = scale * level(has_sign, at % 2 == 0 ? codes[at / 2] / 16 : codes[at / 2] % 16);
+  for (size_t at = 0; at < values.size(); ++at)
+    values[at] = scale * level(has_sign, at % 2 == 0 ? codes[at / 2] / 16 : codes[at / 2] % 16);
 }
 
 // Returns the block's scale.

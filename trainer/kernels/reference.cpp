@@ -232,8 +232,8 @@ class ReferenceKernels final : public MixingKernels {
     write(d_scores, inputs.grad());
   }
 
-  void cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits, std::span<float> losses, std::span<double> totals,
-                     LossSpec spec) override {
+  void cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits,
+                     std::span<float> losses, std::span<double> totals, LossSpec spec) override {
     const Tensor inputs = variable(logits);
     const Tensor each = -capped(inputs, spec.cap).log_softmax(1).gather(1, indices_of(targets).unsqueeze(1)).flatten();
     ((weights.empty() ? each : each * read(weights)).sum() * spec.scale).backward();
@@ -281,7 +281,8 @@ class ReferenceKernels final : public MixingKernels {
   }
 
   void adamw_4bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
- std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy, AdamWSpec spec) override {
+                  std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy,
+                  AdamWSpec spec) override {
     constexpr size_t size = nibbles::block_elements;
     std::vector<float> means(weights.size());
     std::vector<float> squares(weights.size());

@@ -10,7 +10,8 @@ class DoraFactors {
  public:
   DoraFactors() = default;
   // `outputs` are those of all the projections together, and `widest` those of the largest.
-  DoraFactors(Declarations& declarations, Handle<DeclaredProduct> product, int64_t inputs, int64_t outputs, int64_t widest);
+  DoraFactors(Declarations& declarations, Handle<DeclaredProduct> product, int64_t inputs, int64_t outputs,
+              int64_t widest);
 
   bool is_used(const Pass& pass) const { return pass.whole(saved_).columns > 0; }
 

@@ -34,7 +34,9 @@ void Embedding::add_noise(const Pass& pass, Matrix rows) const {
   if (!takes_noise_ || !tokens.dropout_seed || pass.workplace().noise_alpha == 0) return;
   // The noise is added to the module's output, and only Gemma's scale is a part of that module.
   const float alpha = pass.workplace().noise_alpha * (settings_.rounds_scale ? 1 : settings_.scale);
-  const auto own_place = [&](int32_t edge) { return std::clamp<int64_t>(edge + tokens.row_edges.front(), 0, rows.rows); };
+  const auto own_place = [&](int32_t edge) {
+    return std::clamp<int64_t>(edge + tokens.row_edges.front(), 0, rows.rows);
+  };
   for (size_t sample = 1; sample < tokens.sample_edges.size(); ++sample) {
     const int64_t first = own_place(tokens.sample_edges[sample - 1]);
     const int64_t count = own_place(tokens.sample_edges[sample]) - first;

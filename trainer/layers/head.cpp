@@ -39,7 +39,9 @@ void Head::run(const Pass& pass, Matrix hidden, std::span<double> totals, std::o
     const Matrix d_logits = chunk[d_logits_].empty() ? logits : chunk[d_logits_].column_range(0, vocab_size_);
     norm_.forward(chunk, x, chunk[normed_], Write::replace);
     output_.forward(chunk, chunk[normed_], logits, Write::replace);
-    const auto own = [&](auto numbers, bool is_used) { return is_used && !numbers.empty() ? slice(numbers, first, rows) : decltype(numbers)(); };
+    const auto own = [&](auto numbers, bool is_used) {
+      return is_used && !numbers.empty() ? slice(numbers, first, rows) : decltype(numbers)();
+    };
     kernels.cross_entropy(logits, own(tokens.targets, true), own(tokens.label_weights, gradient_scale.has_value()),
                           gradient_scale ? d_logits : Matrix(), own(tokens.label_losses, !gradient_scale), totals,
                           {gradient_scale.value_or(0), cap_});

@@ -75,7 +75,8 @@ Linear::Linear(Declarations declarations, int64_t inputs, const std::vector<Proj
   dropped_ = declarations.scratch({.columns = inputs, .need = BufferShape::Need::for_dropout, .product = product});
   int64_t outputs = 0;
   for (const Projection& it : projections) outputs += it.outputs;
-  dora_ = DoraFactors(declarations, product, inputs, outputs, std::ranges::max(projections, {}, &Projection::outputs).outputs);
+  dora_ = DoraFactors(declarations, product, inputs, outputs,
+                      std::ranges::max(projections, {}, &Projection::outputs).outputs);
   const BufferShape whole_product{.columns = outputs, .need = BufferShape::Need::for_dora, .product = product};
   unscaled_ = declarations.saved(whole_product);
   d_unscaled_ = declarations.scratch(whole_product);
@@ -92,9 +93,10 @@ std::vector<Linear::Stack> Linear::stacks_of(const Pass& pass, Weight Weights::*
   const auto can_join = [&](const Stack& last, const Stack& next) {
     // With dropout, each adapter reads an input of its own. Each B always does, so they join only as equal parts.
     if (member == &Weights::lora_a && drops(pass)) return false;
-    if (member == &Weights::lora_b && (next.weight.expands || last.weight.rows != last.parts * next.weight.rows ||
-                                       last.first_output + last.weight.rows != next.first_output ||
-                                       last.weight.columns != next.weight.columns || last.lora_scale != next.lora_scale))
+    if (member == &Weights::lora_b &&
+        (next.weight.expands || last.weight.rows != last.parts * next.weight.rows ||
+         last.first_output + last.weight.rows != next.first_output || last.weight.columns != next.weight.columns ||
+         last.lora_scale != next.lora_scale))
       return false;
     return lie_end_to_end(last.weight, next.weight);
   };
@@ -166,7 +168,8 @@ void Linear::forward(const Pass& pass, ConstMatrix x, Matrix y, Write write) con
       if (!drops(pass) || own.lora_a.rows == 0) return;
       pass.kernels().scale(x, pass[dropped_], -1, Write::replace);
       pass.kernels().dropout(x, pass.dropout_keys(), pass[dropped_], dropout_of(pass, own.lora_a, Write::add));
-      multiply(pass, own.base, pass[dropped_], y.column_range(first, own.base.rows), {.scale = -1, .write = Write::add});
+      multiply(pass, own.base, pass[dropped_], y.column_range(first, own.base.rows),
+               {.scale = -1, .write = Write::add});
     });
   } else {
     multiply_by_all(pass, x, y, write);
@@ -179,7 +182,7 @@ void Linear::forward(const Pass& pass, ConstMatrix x, Matrix y, Write write) con
 }
 
 ConstMatrix Linear::unscaled_gradient(const Pass& pass, ConstMatrix dy) const {
-  return dora_.is_used(pass) ? pass[d_unscaled_] : dy;
+  return dora_.is_used(pass) ? ConstMatrix(pass[d_unscaled_]) : dy;
 }
 
 void Linear::find_magnitudes_gradient(const Pass& pass, ConstMatrix x, ConstMatrix dy) const {
@@ -212,7 +215,8 @@ void Linear::find_input_gradient(const Pass& pass, ConstMatrix dy, Matrix dx, Wr
       for_projections(pass, [&](const Weights& own, int64_t first) {
         if (own.magnitudes.rows == 0 || first != a.first_output) return;
         for (const auto& [gradient, sign] : {std::pair(unscaled_gradient(pass, dy), 1.0F), {dy, -1.0F}})
-          multiply_back(pass, own.base, gradient.column_range(first, own.base.rows), pass[dropped_], {.scale = sign, .write = Write::add});
+          multiply_back(pass, own.base, gradient.column_range(first, own.base.rows), pass[dropped_],
+                        {.scale = sign, .write = Write::add});
       });
       pass.kernels().dropout(pass[dropped_], pass.dropout_keys(), dx, dropout_of(pass, a.weight, next_write()));
     } else {
@@ -220,7 +224,8 @@ void Linear::find_input_gradient(const Pass& pass, ConstMatrix dy, Matrix dx, Wr
     }
   }
   for (const Stack& base : stacks_of(pass, &Weights::base))
-    multiply_back(pass, base.weight, base.of_outputs(drops(pass) ? dy : unscaled_gradient(pass, dy)), dx, {.scale = scale_, .write = next_write()});
+    multiply_back(pass, base.weight, base.of_outputs(drops(pass) ? dy : unscaled_gradient(pass, dy)), dx,
+                  {.scale = scale_, .write = next_write()});
 }
 
 void Linear::start_backward(const Pass& pass, ConstMatrix dy, Matrix dx) const {

@@ -21,7 +21,7 @@ struct Tokens {
   Indices dropout_keys;                  // one for each token of the global batch
   Indices labelled;                      // the tokens whose next one is trained
   Indices targets;                       // and those next ones
-  Indices trained_rows;  // for each token, its place among the embedding's trained rows, or -1
+  Indices trained_rows;                  // for each token, its place among the embedding's trained rows, or -1
   std::vector<int32_t> sample_edges;     // from 0 to the number of tokens, with the earlier ones
   std::optional<uint64_t> dropout_seed;  // none in evaluation
   int64_t earlier = 0;                   // in generation, the tokens that an earlier pass left in the saved buffers
@@ -108,7 +108,7 @@ struct Workplace {
   NumberType storage_type = NumberType::fp32;  // of the job's trainable weights
   float lora_dropout = 0;
   float noise_alpha = 0;  // NEFTune's
-  Bytes expansion;  // room for any one of a block's matrices that expands, or for a run of experts
+  Bytes expansion;        // room for any one of a block's matrices that expands, or for a run of experts
   Bytes attention_workspace;
   std::vector<ConstMatrix> rotary_tables;
   SharedAttention* shared_attention = nullptr;  // null if the rank has whole rows

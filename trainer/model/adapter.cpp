@@ -223,7 +223,8 @@ void adopt_adapter(Config& config, Architecture& model, const fs::path& adapter_
   // The targets that adopt_parameters has added stay.
   lora.target_modules.erase(lora.target_modules.begin(), lora.target_modules.begin() + given);
   std::ranges::copy(peft_targets(model, modules), std::back_inserter(lora.target_modules));
-  if (!lora.layers.empty() && adapted_modules(model, config) != modules) disagree("peft_layers_to_transform", "target_modules");
+  if (!lora.layers.empty() && adapted_modules(model, config) != modules)
+    disagree("peft_layers_to_transform", "target_modules");
   adopt_variants(config, model, saved);
   if (lora.dropout == 0 && !config.data.preference && saved.is_on("lora_dropout")) {
     lora.dropout = saved.positive("lora_dropout");

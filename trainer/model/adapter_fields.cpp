@@ -86,9 +86,8 @@ void check_targets(const JsonSettings& saved, const Architecture& model, const s
 
 void refuse_lora_variants(const JsonSettings& saved, const Architecture& model) {
   if (saved.text("peft_type", "LORA") != "LORA") saved.refuse("peft_type", "isn't supported: only LORA is");
-  for (const char* key :
-       {"use_qalora", "fan_in_fan_out", "lora_bias", "layer_replication",
-        "alora_invocation_tokens", "target_parameters", "arrow_config", "ensure_weight_tying"})
+  for (const char* key : {"use_qalora", "fan_in_fan_out", "lora_bias", "layer_replication", "alora_invocation_tokens",
+                          "target_parameters", "arrow_config", "ensure_weight_tying"})
     if (saved.is_on(key) && (model.mixtures() == 0 || !is_among(for_experts, key)))
       saved.refuse(key, fmt::format("isn't supported. {}", merge_it));
 }

@@ -21,10 +21,13 @@ std::optional<int64_t> layer_of(const Architecture& model, const std::string& na
 
 // By module, the value of the first pattern that matches.
 std::map<std::string, double> matched(const Config& config, std::string_view key, const ModulePatterns& patterns,
-                                      const std::set<std::string>& modules, const std::map<std::string, int64_t>& parameters) {
+                                      const std::set<std::string>& modules,
+                                      const std::map<std::string, int64_t>& parameters) {
   std::map<std::string, double> values;
   for (const auto& [pattern, value] : patterns) {
-    const auto matches = [regex = regex_for_end(pattern)](const std::string& name) { return regex.matches_whole(name); };
+    const auto matches = [regex = regex_for_end(pattern)](const std::string& name) {
+      return regex.matches_whole(name);
+    };
     for (const std::string& name : parameters | std::views::keys)
       if (matches(name))
         throw InputError("{}: {}: \"{}\" matches {}, but experts and routers keep lora_r and lora_alpha. Narrow it.",
@@ -73,8 +76,9 @@ std::map<std::string, AdapterShape> adapter_shapes(const Architecture& model, co
   const std::set<std::string> modules = adapted_modules(model, config);
   const std::map<std::string, int64_t> parameters = adapted_parameters(model, config);
   if (lora.has_magnitudes && !parameters.empty())
-    throw InputError("{}: peft_use_dora can't go with an adapter on {}, as PEFT couldn't load the result. Remove one of the two.",
-                     text_of(config.file), parameters.begin()->first);
+    throw InputError(
+        "{}: peft_use_dora can't go with an adapter on {}, as PEFT couldn't load the result. Remove one of the two.",
+        text_of(config.file), parameters.begin()->first);
   std::map<std::string, AdapterShape> shapes;
   for (const std::string& module : modules) shapes[module] = {lora.rank, lora.alpha};
   for (const auto& [module, rank] : matched(config, "lora_rank_pattern", lora.rank_patterns, modules, parameters))
@@ -108,9 +112,11 @@ TrainedTokens trained_tokens(const Architecture& model, const Config& config) {
   for (const auto& [name, ids] : config.lora->trained_tokens) {
     const bool is_head = name == "lm_head" || name == model.head_module();
     if (!is_head && !name.empty() && !("." + embedding).ends_with("." + name))
-      refuse(fmt::format("names {}, which is neither {} nor {}. Name one of those", name, embedding, model.head_module()));
+      refuse(
+          fmt::format("names {}, which is neither {} nor {}. Name one of those", name, embedding, model.head_module()));
     if (std::ranges::min(ids) < 0 || std::ranges::max(ids) >= model.vocab_size())
-      refuse(fmt::format("has an id outside the model's, which are 0 to {}. A new token needs `tokens` too", model.vocab_size() - 1));
+      refuse(fmt::format("has an id outside the model's, which are 0 to {}. A new token needs `tokens` too",
+                         model.vocab_size() - 1));
     if (std::set(ids.begin(), ids.end()).size() < ids.size()) refuse("has an id twice. List each once");
     const std::string& module = is_head && !is_tied ? model.head_module() : embedding;
     if (tokens.try_emplace(module, ids).first->second != ids)
@@ -137,7 +143,8 @@ std::string token_rows_tensor(const std::string& module) {
 void adopt_variants(Config& config, const Architecture& model, const JsonSettings& saved) {
   LoraConfig& lora = *config.lora;
   const auto disagree = [&](std::string_view ours, const std::string& key) {
-    saved.refuse(key, fmt::format("disagrees with {0} in {1}. Remove {0} to use the adapter's", ours, text_of(config.file)));
+    saved.refuse(key,
+                 fmt::format("disagrees with {0} in {1}. Remove {0} to use the adapter's", ours, text_of(config.file)));
   };
   if (lora.has_magnitudes && !saved.flag("use_dora", false)) disagree("peft_use_dora", "use_dora");
   lora.has_magnitudes = saved.flag("use_dora", false);
@@ -147,7 +154,8 @@ void adopt_variants(Config& config, const Architecture& model, const JsonSetting
   for (const auto& [module, asked] : adapter_shapes(model, config)) {
     const double rank = by_pattern(saved, "rank_pattern", module, static_cast<double>(lora.rank));
     const double alpha = by_pattern(saved, "alpha_pattern", module, lora.alpha);
-    if (!lora.rank_patterns.empty() && rank != static_cast<double>(asked.rank)) disagree("lora_rank_pattern", "rank_pattern");
+    if (!lora.rank_patterns.empty() && rank != static_cast<double>(asked.rank))
+      disagree("lora_rank_pattern", "rank_pattern");
     if (!lora.alpha_patterns.empty() && alpha != asked.alpha) disagree("lora_alpha_pattern", "alpha_pattern");
     if (rank != std::floor(rank) || rank > 1 << 20) saved.refuse("rank_pattern", "must hold whole ranks");
     if (rank != static_cast<double>(lora.rank)) ranks.emplace_back(module, rank);

@@ -25,7 +25,8 @@ bool changes_vocabulary(const Config& config) {
 }
 
 // The first token of the data that is one of the `untrained`.
-std::optional<int32_t> first_among(const std::set<int32_t>& untrained, const Split& data, std::span<const int32_t> Sample::* member) {
+std::optional<int32_t> first_among(const std::set<int32_t>& untrained, const Split& data,
+                                   std::span<const int32_t> Sample::* member) {
   for (int64_t index = 0; !untrained.empty() && index < data.sample_count(); ++index) {
     const Sample sample = data.sample(index);
     for (const int32_t id : sample.*member)
@@ -111,13 +112,19 @@ PreparedData prepare_data_for(const Architecture& model, const Config& config, c
       if (!trains_row(model, config, module, id)) untrained.insert(id);
     // A job that names the rows to train may have a token that the model only reads.
     const bool only_as_label = has_rows && module == model.head_module();
-    const std::optional<int32_t> id = first_among(untrained, data.train, only_as_label ? &Sample::labels : &Sample::ids);
+    const std::optional<int32_t> id =
+        first_among(untrained, data.train, only_as_label ? &Sample::labels : &Sample::ids);
     if (!id) continue;
     throw InputError(
         "{}: the data has the added token {:?}, whose rows of the embedding and the head {} would leave untrained. "
         "Add `{}`{}.",
-        text_of(config.file), model.new_tokens.at(*id), config.lora ? "LoRA" : "this job", setting_to_train_rows(model, config),
-        config.lora ? fmt::format(", or train only its rows with `peft_trainable_token_indices: {{{1}: [{0}], lm_head: [{0}]}}`", *id, model.design().embedding.module) : "");
+        text_of(config.file), model.new_tokens.at(*id), config.lora ? "LoRA" : "this job",
+        setting_to_train_rows(model, config),
+        config.lora
+            ? fmt::format(
+                  ", or train only its rows with `peft_trainable_token_indices: {{{1}: [{0}], lm_head: [{0}]}}`", *id,
+                  model.design().embedding.module)
+            : "");
   }
   return data;
 }

@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "trainer/plan/moments.h"
 #include "trainer/optim/update_rule.h"
+#include "trainer/plan/moments.h"
 
 namespace ballast {
 namespace {
@@ -11,8 +11,7 @@ using checkpoint::ElementType;
 // With its moments in fp32, or in blocks of 8-bit or 4-bit codes.
 class AdamW final : public UpdateRule {
  public:
-  explicit AdamW(RankState& rank)
-      : rank_(rank), coding_(moment_coding(rank.job.config.optimizer.kind)) {
+  explicit AdamW(RankState& rank) : rank_(rank), coding_(moment_coding(rank.job.config.optimizer.kind)) {
     for (const Shard& shard : rank.shards) {
       const SegmentBuffers& it = shard.buffers;
       for (const Buffer& buffer : {it.first_moment, it.second_moment, it.first_scales, it.second_scales})
@@ -58,9 +57,11 @@ class AdamW final : public UpdateRule {
         return;
       }
       const auto [per_byte, block] = *coding_;
-      arrays.push_back({{name, field, ElementType::u8, divide_up(elements, per_byte)}, piece.own.in_tensor / per_byte,
+      arrays.push_back({{name, field, ElementType::u8, divide_up(elements, per_byte)},
+                        piece.own.in_tensor / per_byte,
                         std::as_writable_bytes(codes(piece, values))});
-      arrays.push_back({{name, field + "_scale", ElementType::f32, divide_up(elements, block)}, piece.own.in_tensor / block,
+      arrays.push_back({{name, field + "_scale", ElementType::f32, divide_up(elements, block)},
+                        piece.own.in_tensor / block,
                         std::as_writable_bytes(scales(piece, block_scales))});
     };
     add("exp_avg", first_moment, first_scales);
@@ -69,8 +70,12 @@ class AdamW final : public UpdateRule {
   }
 
  private:
-  std::span<uint8_t> codes(const Piece& piece, OptimizerArray array) const { return piece.of<uint8_t>(array, coding_->codes_per_byte); }
-  std::span<float> scales(const Piece& piece, OptimizerArray array) const { return piece.of<float>(array, coding_->block_elements); }
+  std::span<uint8_t> codes(const Piece& piece, OptimizerArray array) const {
+    return piece.of<uint8_t>(array, coding_->codes_per_byte);
+  }
+  std::span<float> scales(const Piece& piece, OptimizerArray array) const {
+    return piece.of<float>(array, coding_->block_elements);
+  }
 
   RankState& rank_;
   std::optional<MomentCoding> coding_;

@@ -6,7 +6,8 @@ namespace {
 // An adapter has hundreds of small tensors, and a kernel call for each would take longer than their arithmetic. The
 // padding between two tensors is never updated, since a checkpoint doesn't hold it.
 bool continues(const Piece& run, const Piece& next) {
-  return run.own.in_range + run.own.count == next.own.in_range && run.tensor.decays == next.tensor.decays && run.tensor.rate_factor == next.tensor.rate_factor;
+  return run.own.in_range + run.own.count == next.own.in_range && run.tensor.decays == next.tensor.decays &&
+         run.tensor.rate_factor == next.tensor.rate_factor;
 }
 
 OptimizerArrays arrays_in(const Memory& memory, const std::array<Buffer, 6>& buffers, int64_t index) {
@@ -103,8 +104,7 @@ void Optimizer::apply(const Shard& shard, const Update& update, Bytes copy) {
   for_runs(shard, true, [&](const Piece& piece) {
     const Update own{update.step, update.learning_rate * piece.tensor.rate_factor, update.gradient_scale};
     const double decay = piece.tensor.decays ? own.learning_rate * rank_.job.config.optimizer.weight_decay : 0;
-    rule_->apply(piece, own, static_cast<float>(1 - decay),
-                 copies.column_range(piece.own.in_range, piece.own.count));
+    rule_->apply(piece, own, static_cast<float>(1 - decay), copies.column_range(piece.own.in_range, piece.own.count));
   });
 }
 

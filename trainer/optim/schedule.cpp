@@ -44,11 +44,14 @@ double Schedule::share_in_phases(int64_t done) const {
   using enum OptimizerConfig::Phases::Curve;
   const OptimizerConfig::Phases& it = *optimizer_.phases;
   const auto falling = [&](OptimizerConfig::Phases::Curve curve, double progress) {
-    const double fallen = curve == linear ? progress : curve == root ? std::sqrt(progress) : (1 - std::cos(std::numbers::pi * progress)) / 2;
+    const double fallen = curve == linear ? progress
+                          : curve == root ? std::sqrt(progress)
+                                          : (1 - std::cos(std::numbers::pi * progress)) / 2;
     return std::lerp(1.0, it.min_lr_ratio, fallen);
   };
   if (done < warmup_steps_) return falling(it.warmup, 1 - real(done) / real(warmup_steps_));
-  const int64_t decayed = done - warmup_steps_ - it.stable_steps.value_or(total_steps_ - warmup_steps_ - it.decay_steps);
+  const int64_t decayed =
+      done - warmup_steps_ - it.stable_steps.value_or(total_steps_ - warmup_steps_ - it.decay_steps);
   if (decayed < 0) return 1;
   return decayed < it.decay_steps ? falling(it.decay, real(decayed) / real(it.decay_steps)) : it.min_lr_ratio;
 }

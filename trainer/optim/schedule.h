@@ -24,7 +24,7 @@ class Schedule {
 
  private:
   double deepspeed_share(int64_t step) const;                       // of the way from the lowest rate to the highest
-  double share_in_phases(int64_t done) const;  // of the highest rate
+  double share_in_phases(int64_t done) const;                       // of the highest rate
   int64_t times_due(const Interval& interval, int64_t step) const;  // up to that step
   bool is_due(const Interval& interval, int64_t step) const;
 

@@ -51,16 +51,19 @@ void add_settings(const Job& job, std::vector<std::string>& found) {
     if (fits) found.push_back(advice);
     return fits;
   };
-  const auto free = [&](std::string_view key, auto TuningConfig::* member) {
+  const auto free = [&](std::string_view key, auto TuningConfig::* member, bool is_factor_of_batch = false) {
+    const std::string batch =
+        is_factor_of_batch ? fmt::format(" with global_batch_size: {}", job.global_batch_size()) : "";
     if (job.config.tuning.*member)
-      offer(fmt::format("{}: auto, which doesn't change the result", key), [&](Config& it) { it.tuning.*member = {}; });
+      offer(fmt::format("{}: auto, which doesn't change the result{}", key, batch),
+            [&](Config& it) { it.tuning.*member = {}; });
   };
-  free("micro_batch_size", &TuningConfig::micro_batch_size);
+  free("micro_batch_size", &TuningConfig::micro_batch_size, true);
   free("gradient_checkpointing", &TuningConfig::gradient_checkpointing);
   free("offload.parameters", &TuningConfig::offload_parameters);
   free("offload.optimizer", &TuningConfig::offload_optimizer);
   free("offload.activations", &TuningConfig::offload_activations);
-  free("context_parallel_size", &TuningConfig::context_parallel_size);
+  free("context_parallel_size", &TuningConfig::context_parallel_size, true);
   free("sharding", &TuningConfig::sharding);
   offer("--retune, which doesn't change the result", [](Config& it) { it.tuning = {}; });
   if (!found.empty()) return;
@@ -117,8 +120,13 @@ void add_disk(const Job& job, std::vector<std::string>& found) {
     });
   });
   if (!gibibytes) return;
-  found.push_back(fmt::format("{} GiB free on each node's own disk, in offload.folder{}", *gibibytes,
-                              job.config.hardware.nodes.empty() ? "" : ", and given as cluster.nodes.local_disk"));
+  const Config& config = job.config;
+  const auto lacking = std::ranges::find(job.hardware.ranks, 0, &RankHardware::disk_capacity);
+  const bool has_folder = !config.hardware.offload_folder.empty();
+  found.push_back(fmt::format(
+      "{} GiB free on each node's own disk, in {}offload.folder, which `submit` learns from cluster.nodes.local_disk{}",
+      *gibibytes, has_folder ? "" : "a new ",
+      has_folder && lacking != job.hardware.ranks.end() ? fmt::format("; node {} has none", lacking->node) : ""));
 }
 
 void add_nodes(const Job& job, std::vector<std::string>& found) {

@@ -123,7 +123,8 @@ ActivationBuffers add_activations(BufferList& list, const Job& job, const Settin
   it.token_staging = list.add("tokens", Place::pinned, token_arrays(job) * tokens * int64_t{sizeof(int32_t)}, wave);
   it.token_data = list.add("tokens", Place::device, it.token_staging.bytes, wave);
   if (job.config.data.preference)
-    for (Buffer* buffer : {&it.label_losses, &it.label_weights}) *buffer = list.add("tokens", Place::device, tokens * float_bytes, wave);
+    for (Buffer* buffer : {&it.label_losses, &it.label_weights})
+      *buffer = list.add("tokens", Place::device, tokens * float_bytes, wave);
   for (const Rotary& rotary : job.model.rotaries())
     it.rotary_tables.push_back(
         list.add("rotary table", Place::device, rotary.table_rows(length) * rotary.table_columns() * float_bytes));

@@ -4,11 +4,14 @@
 #include <linux/magic.h>
 #include <sys/vfs.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <regex>
 
 #include "io/error.h"
 #include "io/host.h"
+#include "io/log.h"
 
 namespace ballast {
 
@@ -48,11 +51,20 @@ OffloadRoom offload_room(const Config& config) {
     const auto room = static_cast<int64_t>(fs::space(folder).available / 50 * 49);
     return {room - room % (int64_t{1} << (room > int64_t{32} << 30 ? 30 : 20))};
   } catch (const InputError& error) {
-    const TuningConfig& it = config.tuning;
-    for (const Auto<Offload>& offload : {it.offload_parameters, it.offload_optimizer, it.offload_activations})
-      if (offload && offload->disk > 0) throw InputError("{}: {}", text_of(config.file), error.what());
-    return {0, std::string(error.what()) + " The plan does without that disk."};
+    return {0, error.what()};
   }
+}
+
+bool insists_on_disk(const Config& config) {
+  const TuningConfig& it = config.tuning;
+  return std::ranges::any_of(std::array{it.offload_parameters, it.offload_optimizer, it.offload_activations},
+                             [](const Auto<Offload>& offload) { return offload && offload->disk > 0; });
+}
+
+void report_useless_folder(const Config& config, const std::string& problem) {
+  if (problem.empty()) return;
+  if (insists_on_disk(config)) throw InputError("{}: {}", text_of(config.file), problem);
+  log::warning("{} Unless every node has a disk, the plan does without any.", problem);
 }
 
 }  // namespace ballast

@@ -119,9 +119,11 @@ class Builder {
   TensorId add_trained(const DeclaredTensor& it, Tensor tensor) {
     const OptimizerConfig& optimizer = config_.optimizer;
     const bool is_saved_weight = tensor.role == Tensor::Role::saved_module && it.name.ends_with(".weight");
-    const bool is_embedding = it.kind == Kind::table || is_saved_weight || it.name.find("embed_tokens") != std::string::npos;
+    const bool is_embedding =
+        it.kind == Kind::table || is_saved_weight || it.name.find("embed_tokens") != std::string::npos;
     if (is_embedding && (optimizer.embedding_lr || optimizer.embedding_lr_scale)) {
-      tensor.rate_factor = optimizer.embedding_lr ? *optimizer.embedding_lr / optimizer.learning_rate.value_or(1) : *optimizer.embedding_lr_scale;
+      tensor.rate_factor = optimizer.embedding_lr ? *optimizer.embedding_lr / optimizer.learning_rate.value_or(1)
+                                                  : *optimizer.embedding_lr_scale;
       tensor.decays = false;
     } else if (tensor.role == Tensor::Role::lora_b || tensor.shape.size() == 1) {
       tensor.rate_factor = optimizer.loraplus_lr_ratio.value_or(1);
@@ -167,7 +169,7 @@ class Builder {
     Shape shape = is_a ? Shape{rank_of(it), it.inputs()} : Shape{it.outputs(), rank_of(it)};
     if (it.kind == Kind::experts) shape.insert(shape.begin(), it.shape[0]);
     return add_trained(it, part_of(it, lora_tensor(own_module_of(it.name), is_a ? 'A' : 'B'), shape,
-                       is_a ? Tensor::Role::lora_a : Tensor::Role::lora_b));
+                                   is_a ? Tensor::Role::lora_a : Tensor::Role::lora_b));
   }
 
   // Adds one group's tensors to the last unit. The vectors come first, and all the A matrices before the B matrices, so
@@ -194,7 +196,8 @@ class Builder {
     for_tensors([&](const DeclaredTensor& it, PlacedTensor& placed) {
       if (rank_of(it) == 0) return;
       const LoraConfig& lora = *config_.lora;
-      const AdapterShape shape = it.kind == Kind::projection ? adapted_.at(it.module()) : AdapterShape{lora.rank, lora.alpha};
+      const AdapterShape shape =
+          it.kind == Kind::projection ? adapted_.at(it.module()) : AdapterShape{lora.rank, lora.alpha};
       placed.lora_scale = static_cast<float>(shape.scale(lora.rank_stabilized));
       if (lora.has_magnitudes) placed.magnitudes = add_magnitudes(it);
     });

@@ -35,11 +35,11 @@ struct Tensor {
   Whole whole;
   bool is_multiplied = false;  // as a projection's matrix is, and not a table's
   bool decays = true;          // transformers spares biases and norms
-  double rate_factor = 1;  // multiplies the learning rate
+  double rate_factor = 1;      // multiplies the learning rate
   // For magnitudes and token rows: the base model's tensor that they start from, and the rows' ids in that.
   std::string origin;
   std::vector<int64_t> ids;
-  int64_t offset = 0;          // in its segment, in elements
+  int64_t offset = 0;  // in its segment, in elements
 
   int64_t elements() const { return element_count(shape); }
   int64_t columns() const { return shape.back(); }

@@ -58,7 +58,8 @@ std::string describe_job(const Job& job) {
     method += job.config.quantization == Quantization::nf4 ? " on NF4" : " on int8";
   return fmt::format("{}, {} of {} weights trained, {} row{} of {}{} tokens a step", method, count(trainable),
                      count(trainable + job.parameters.count(false)), job.global_batch_size(),
-                     job.global_batch_size() == 1 ? "" : "s", job.config.data.has_pairs() ? "2 x " : "", job.config.data.sequence_len);
+                     job.global_batch_size() == 1 ? "" : "s", job.config.data.has_pairs() ? "2 x " : "",
+                     job.config.data.sequence_len);
 }
 
 std::string usage(int64_t needed, int64_t capacity) {

@@ -90,6 +90,9 @@ class Search {
     for (int64_t size = 2; may_share && size <= std::min({ranks, job_.config.data.sequence_len / 1024, int64_t{64}});
          ++size)
       if (ranks % size == 0) sizes.push_back(size);
+    // The batch has one row for that many ranks, which would otherwise be idle.
+    const int64_t asked = std::min(job_.config.loop.tensor_parallel_size.value_or(1), ranks);
+    if (may_share && std::ranges::count(sizes, asked) == 0) sizes.push_back(asked);
     return sizes;
   }
 
@@ -113,6 +116,8 @@ class Search {
       for (const Sharding sharding : choices(tuning_.sharding, shardings)) {
         lean.sharding = sharding;
         all.push_back(lean);
+        if (job_.hardware.rank_count() % size == 0 || !tuning_.batch_shares.empty()) continue;
+        all.emplace_back(lean).rests_last_group = true;
       }
     }
     return all;
@@ -176,7 +181,7 @@ class Search {
     return choices(tuning_.mlp_tile_tokens, sizes);
   }
 
-  std::vector<double> batch_shares() const {
+  std::vector<double> batch_shares(const Settings& lean) const {
     if (!tuning_.batch_shares.empty()) return tuning_.batch_shares;
     std::vector<double> shares;
     for (const RankHardware& rank : job_.hardware.ranks) {
@@ -184,17 +189,18 @@ class Search {
       const double rate = job_.storage_type == NumberType::fp32 ? it.fp32_flops : it.half_flops;
       shares.push_back(job_.hardware.kind == DeviceKind::cpu ? rank.threads : rate / 1e12);
     }
+    if (lean.rests_last_group) std::fill(shares.end() - std::ssize(shares) % lean.row_ranks, shares.end(), 0);
     return shares;
   }
 
   // Devices of different sizes share the state in proportion to the room that their other buffers leave.
   std::shared_ptr<const Division> divide(const Settings& lean) {
     const auto with = [&](std::vector<double> shares) {
-      return std::make_shared<const Division>(job_, lean, std::move(shares), batch_shares());
+      return std::make_shared<const Division>(job_, lean, std::move(shares), batch_shares(lean));
     };
     const auto& ranks = job_.hardware.ranks;
     const bool is_fixed = !tuning_.state_shares.empty();
-    std::shared_ptr<const Division>& even = even_divisions_[{lean.sharding, lean.row_ranks}];
+    std::shared_ptr<const Division>& even = even_divisions_[{lean.sharding, lean.row_ranks, lean.rests_last_group}];
     if (!even) even = with(is_fixed ? tuning_.state_shares : std::vector<double>(ranks.size(), 1));
     const auto units = std::ssize(job_.parameters.units);
     const bool has_all_offloaded = lean.offload_parameters.units() == units && lean.offload_optimizer.units() == units;
@@ -275,8 +281,12 @@ class Search {
   // A snapshot only shortens the wait for a save, so it takes at most half of what the plan leaves free on a node.
   // size_job asks Slurm for that much.
   Plan with_snapshot_if_roomy(const Plan& plan) const {
-    if (tuning_.snapshot_to_host) return plan;
     Settings settings = plan.settings;
+    if (settings.offload_optimizer.disk > 0) {
+      settings.snapshot_to_host = false;
+      return placer_.plan_of(settings, plan.division);
+    }
+    if (tuning_.snapshot_to_host) return plan;
     settings.snapshot_to_host = true;
     const Plan copying = placer_.plan_of(settings, plan.division);
     const auto is_roomy = [&](const Division::NodeKind& kind) {
@@ -292,7 +302,7 @@ class Search {
   const TuningConfig& tuning_;
   StepModel step_model_;
   Placer placer_;
-  std::map<std::pair<Sharding, int64_t>, std::shared_ptr<const Division>> even_divisions_;
+  std::map<std::tuple<Sharding, int64_t, bool>, std::shared_ptr<const Division>> even_divisions_;
   std::vector<Candidate> candidates_;
   std::optional<Plan> best_, nearest_;
   double best_cost_ = std::numeric_limits<double>::infinity();
@@ -318,9 +328,7 @@ Plan with_room_for_cudnn(const Job& job, const Plan& found) {
   return is_cheap ? plan : placer.plan_of(found.settings, found.division);
 }
 
-}  // namespace
-
-Plan make_plan(const Job& job) {
+Plan best_plan(const Job& job) {
   if (job.hardware.kind != DeviceKind::cuda) return Search(job).run();
   Job smaller = job;
   for (const int part : {1, 2, 4}) {
@@ -331,6 +339,16 @@ Plan make_plan(const Job& job) {
     return with_room_for_cudnn(job, Search(smaller).run());
   }
   return Search(job).run();
+}
+
+}  // namespace
+
+// A disk wears out and may be slower than the estimate has it, so it is used only if nothing else fits.
+Plan make_plan(const Job& job) {
+  if (job.config.hardware.offload_folder.empty()) return best_plan(job);
+  Job diskless = job;
+  for (RankHardware& rank : diskless.hardware.ranks) rank.disk_capacity = 0;
+  return best_plan(can_fit(diskless) ? diskless : job);
 }
 
 bool can_fit(const Job& job) { return Search(job).can_fit(); }

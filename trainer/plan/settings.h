@@ -14,8 +14,9 @@ struct Settings {
   // The last units are offloaded first. Their gradients come first and their weights are needed last, so the host has
   // the most time for them. The optimizer's state is the masters, the gradients and the moments.
   Offload offload_parameters, offload_optimizer;
-  Offload offload_activations;  // of the first blocks, whose inputs wait the longest
-  int64_t row_ranks = 1;        // that share each row
+  Offload offload_activations;    // of the first blocks, whose inputs wait the longest
+  int64_t row_ranks = 1;          // that share each row
+  bool rests_last_group = false;  // a last group that is smaller than the others gets no rows
   bool keep_gathered = false;
   int64_t recomputed_blocks = 0;  // the first ones
   int64_t micro_batch_size = 1;

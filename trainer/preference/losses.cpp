@@ -16,7 +16,9 @@ struct Value {
   double by_rejected = 0;
 };
 
-Value operator+(Value a, Value b) { return {a.number + b.number, a.by_chosen + b.by_chosen, a.by_rejected + b.by_rejected}; }
+Value operator+(Value a, Value b) {
+  return {a.number + b.number, a.by_chosen + b.by_chosen, a.by_rejected + b.by_rejected};
+}
 Value operator*(double factor, Value x) { return x.after(factor * x.number, factor); }
 Value operator/(Value x, double divisor) { return 1 / divisor * x; }
 Value operator-(Value x) { return -1 * x; }
@@ -42,7 +44,8 @@ struct Pair {
 };
 
 Value dpo_term(Loss kind, const Pair& it, double beta, double smoothing) {
-  const Value margin = beta * (kind == Loss::sigmoid_norm ? it.chosen_mean - it.rejected_mean : it.chosen - it.rejected);
+  const Value margin =
+      beta * (kind == Loss::sigmoid_norm ? it.chosen_mean - it.rejected_mean : it.chosen - it.rejected);
   const Value excess = it.chosen_mean - it.rejected_mean - Value{0.5 / beta};
   switch (kind) {
     case Loss::sigmoid:
@@ -70,7 +73,8 @@ bool is_clearly_above_zero(double difference, double scores) { return difference
 }  // namespace
 
 void Rewards::add(const Rewards& other) {
-  for (const auto sum : {&Rewards::good, &Rewards::good_count, &Rewards::bad, &Rewards::bad_count, &Rewards::right, &Rewards::verdicts})
+  for (const auto sum :
+       {&Rewards::good, &Rewards::good_count, &Rewards::bad, &Rewards::bad_count, &Rewards::right, &Rewards::verdicts})
     this->*sum += other.*sum;
 }
 
@@ -94,7 +98,8 @@ void PreferenceLoss::add_pairs(std::span<const Score> scores, Outcome& outcome) 
   const double pairs = static_cast<double>(samples_.size()) / 2;
   const bool has_reference = kind_ == Preference::dpo || kind_ == Preference::ipo;
   for (size_t at = 0; at < samples_.size(); at += 2) {
-    Pair it{{scores[at].answer - samples_[at].reference, 1, 0}, {scores[at + 1].answer - samples_[at + 1].reference, 0, 1}};
+    Pair it{{scores[at].answer - samples_[at].reference, 1, 0},
+            {scores[at + 1].answer - samples_[at + 1].reference, 0, 1}};
     it.chosen_mean = it.chosen / samples_[at].answer_labels;
     it.rejected_mean = it.rejected / samples_[at + 1].answer_labels;
     Value loss;
@@ -102,7 +107,8 @@ void PreferenceLoss::add_pairs(std::span<const Score> scores, Outcome& outcome) 
     if (kind_ == Preference::simpo)
       loss = surprise(beta_ * (it.chosen_mean - it.rejected_mean) - Value{settings_.simpo_gamma.value_or(0.5)});
     for (size_t term = 0; term < settings_.losses.size(); ++term)
-      loss = loss + settings_.loss_weights[term] * dpo_term(settings_.losses[term], it, beta_, settings_.label_smoothing.value_or(0));
+      loss = loss + settings_.loss_weights[term] *
+                        dpo_term(settings_.losses[term], it, beta_, settings_.label_smoothing.value_or(0));
     outcome.loss += loss.number / pairs;
     outcome.slopes[at].answer += loss.by_chosen / pairs;
     outcome.slopes[at + 1].answer += loss.by_rejected / pairs;
@@ -123,8 +129,10 @@ void PreferenceLoss::add_single_answers(std::span<const Score> scores, Outcome& 
     const Value loss = weight * sigmoid(-beta_ * lead) / static_cast<double>(samples_.size());
     outcome.loss += loss.number;
     outcome.slopes[at].answer += loss.by_chosen;
-    outcome.rewards.add(is_good ? Rewards{.good = beta_ * ratio, .good_count = 1} : Rewards{.bad = beta_ * ratio, .bad_count = 1});
-    outcome.rewards.add({.right = is_clearly_above_zero(lead.number, samples_[at].reference) ? 1.0 : 0.0, .verdicts = 1});
+    outcome.rewards.add(is_good ? Rewards{.good = beta_ * ratio, .good_count = 1}
+                                : Rewards{.bad = beta_ * ratio, .bad_count = 1});
+    outcome.rewards.add(
+        {.right = is_clearly_above_zero(lead.number, samples_[at].reference) ? 1.0 : 0.0, .verdicts = 1});
   }
 }
 

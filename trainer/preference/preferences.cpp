@@ -54,7 +54,8 @@ std::vector<Score> Preferences::score_mismatched(const Split& data, const std::v
   return scores;
 }
 
-std::vector<std::pair<int64_t, double>> Preferences::score_for_reference(const Split& data, const std::vector<Row>& rows) {
+std::vector<std::pair<int64_t, double>> Preferences::score_for_reference(const Split& data,
+                                                                         const std::vector<Row>& rows) {
   const bool has_pairs = job_.config.data.has_pairs();
   const std::vector<Score> own = passes_.score(rows);
   const std::vector<Score> mismatched = has_pairs ? std::vector<Score>() : score_mismatched(data, rows);
@@ -83,7 +84,8 @@ PreferenceLoss Preferences::loss_for(const Split& data, std::vector<Row>& rows) 
     const int64_t start = answer_start(sample);
     const bool trains_prompt = config.preference == Preference::orpo && !sample.is_rejected();
     judged.push_back({!sample.is_rejected(), static_cast<double>(trains_prompt ? start - 1 : 0),
-                      static_cast<double>(std::ssize(sample.ids) - start), reference_of(sample, config.has_pairs() && sample.is_rejected())});
+                      static_cast<double>(std::ssize(sample.ids) - start),
+                      reference_of(sample, config.has_pairs() && sample.is_rejected())});
     if (trains_prompt) sample = {sample.ids, sample.ids, sample.number, start};
   }
   return {job_.config, std::move(judged), std::max(baseline, 0.0)};

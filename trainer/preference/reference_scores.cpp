@@ -25,7 +25,8 @@ std::optional<Json> unsealed(const std::string& text) {
 
 template <typename T>
 std::vector<T> broadcast(const World& world, const std::vector<T>& from_first) {
-  const std::string bytes = world.broadcast({reinterpret_cast<const char*>(from_first.data()), from_first.size() * sizeof(T)});
+  const std::string bytes =
+      world.broadcast({reinterpret_cast<const char*>(from_first.data()), from_first.size() * sizeof(T)});
   std::vector<T> values(bytes.size() / sizeof(T));
   std::ranges::copy(bytes, reinterpret_cast<char*>(values.data()));
   return values;
@@ -60,7 +61,8 @@ std::string ReferenceScores::read(const fs::path& file) {
     kept += text + "\n";
   }
   if (damaged > 0)
-    log::warning("{} has {} damaged line{}. The reference scores those batches again.", text_of(file), damaged, damaged == 1 ? "" : "s");
+    log::warning("{} has {} damaged line{}. The reference scores those batches again.", text_of(file), damaged,
+                 damaged == 1 ? "" : "s");
   return kept;
 }
 

@@ -14,11 +14,14 @@ namespace ballast {
 class ReferenceScores {
  public:
   // A sample has two: that of its answer, and that of the rejected or the mismatched one.
-  static constexpr int64_t slot_of(int64_t sample_number, bool is_second) { return 2 * sample_number + (is_second ? 1 : 0); }
+  static constexpr int64_t slot_of(int64_t sample_number, bool is_second) {
+    return 2 * sample_number + (is_second ? 1 : 0);
+  }
 
   // Takes what the run's folder holds for this very run, and what it lacks from `other_folder`, if that isn't empty.
   // Only the first rank gives those, and the `key`, which stands for all that the scores depend on.
-  ReferenceScores(const World& world, std::string key, int64_t samples, const fs::path& run_folder, const fs::path& other_folder);
+  ReferenceScores(const World& world, std::string key, int64_t samples, const fs::path& run_folder,
+                  const fs::path& other_folder);
 
   bool has(int64_t batch) const { return batches_.contains(batch); }
   double of(int64_t slot) const { return scores_[slot]; }

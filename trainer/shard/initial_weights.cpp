@@ -44,7 +44,8 @@ int64_t InitialWeights::other_models_bytes(const Architecture& model) const {
 
 std::string InitialWeights::name_in_base(const Job& job, const Tensor& tensor) const {
   if (tensor.is_adapter() || !tensor.origin.empty()) return "";
-  return stored_name(job, tensor.whole.name.substr(tensor.role == Tensor::Role::saved_module ? saved_tensor("").size() : 0));
+  return stored_name(job,
+                     tensor.whole.name.substr(tensor.role == Tensor::Role::saved_module ? saved_tensor("").size() : 0));
 }
 
 std::string InitialWeights::stored_name(const Job& job, const std::string& name) const {
@@ -117,7 +118,8 @@ void InitialWeights::read(const Job& job, const Tensor& tensor, int64_t first, s
     for (int64_t count = 0; !into.empty(); first += count, into = into.subspan(count)) {
       const int64_t column = first % tensor.columns();
       count = std::min(std::ssize(into), tensor.columns() - column);
-      base_.read(stored_name(job, tensor.origin), tensor.ids[first / tensor.columns()] * tensor.columns() + column, into.first(count));
+      base_.read(stored_name(job, tensor.origin), tensor.ids[first / tensor.columns()] * tensor.columns() + column,
+                 into.first(count));
     }
   } else if (tensor.role == Tensor::Role::lora_b) {
     std::ranges::fill(into, 0.0F);

@@ -30,7 +30,8 @@ class Loader {
     const std::vector<float> offsets = nf4_offsets(shard);
     std::vector<std::vector<double>> squares;
     squares.reserve(shard.segment.tensors.size());
-    for (const Tensor& tensor : shard.segment.tensors) squares.emplace_back(norms_.contains(tensor.name) ? tensor.rows() : 0);
+    for (const Tensor& tensor : shard.segment.tensors)
+      squares.emplace_back(norms_.contains(tensor.name) ? tensor.rows() : 0);
     rank_.world.agree([&] {
       for_rounds(shard, [&](const Round& round) {
         read(round, [&](int64_t first, std::span<float> values) {
@@ -148,7 +149,8 @@ class Loader {
   void add_squares(std::span<const float> values, int64_t first, int64_t columns, std::span<double> of_rows) {
     for (int64_t count = 0; !values.empty(); first += count, values = values.subspan(count)) {
       count = std::min(std::ssize(values), columns - first % columns);
-      const double sum = std::transform_reduce(values.begin(), values.begin() + count, 0.0, std::plus(), [](double x) { return x * x; });
+      const double sum = std::transform_reduce(values.begin(), values.begin() + count, 0.0, std::plus(),
+                                               [](double x) { return x * x; });
       const std::scoped_lock lock(adding_);
       of_rows[first / columns] += sum;
     }
@@ -193,7 +195,9 @@ void load_shards(RankState& rank, bool trainable, const WeightSource& source) {
 }
 
 void load_all_shards(RankState& rank, const WeightSource& source, bool is_new_adapter) {
-  const auto is_measured = [&](const Tensor& tensor) { return is_new_adapter && tensor.role == Tensor::Role::magnitudes; };
+  const auto is_measured = [&](const Tensor& tensor) {
+    return is_new_adapter && tensor.role == Tensor::Role::magnitudes;
+  };
   RowNorms norms;
   for (const Segment& segment : rank.job.parameters.segments)
     for (const Tensor& tensor : segment.tensors)

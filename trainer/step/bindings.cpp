@@ -88,7 +88,8 @@ std::vector<Weights> Bindings::weights_of(size_t part, const GatheredWeights& we
   std::vector<Weights> all;
   all.reserve(parameters.parts[part].tensors.size());
   for (const PlacedTensor& it : parameters.parts[part].tensors) {
-    Weights& own = all.emplace_back(bind(it.base), bind(it.lora_a), bind(it.lora_b), bind(it.magnitudes), it.lora_scale);
+    Weights& own =
+        all.emplace_back(bind(it.base), bind(it.lora_a), bind(it.lora_b), bind(it.magnitudes), it.lora_scale);
     if (!it.token_rows) continue;
     own.tokens = {bind(it.token_rows), Matrix(weights.bytes(it.base), own.base.type, own.base.rows, own.base.columns),
                   token_runs_.at(&parameters[it.token_rows])};

@@ -31,7 +31,8 @@ MicroBatch MicroBatch::part(int64_t first, int64_t end) const {
   return it;
 }
 
-TokenFeed::TokenFeed(const Job& job, const RowGroup& group, const ActivationBuffers& buffers, Device& device, const Memory& memory)
+TokenFeed::TokenFeed(const Job& job, const RowGroup& group, const ActivationBuffers& buffers, Device& device,
+                     const Memory& memory)
     : job_(job), group_(group), buffers_(buffers), device_(device), memory_(memory) {
   if (const TensorId rows = job.parameters.parts.front().tensors.front().token_rows)
     for (int32_t row = 0; const int64_t id : job.parameters[rows].ids) trained_rows_[static_cast<int32_t>(id)] = row++;
@@ -57,7 +58,8 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index, i
   const std::vector<int64_t> slices = group_.token_edges(std::max<int64_t>(in_rows, group_.size()));
   const int64_t first_own = slices[group_.index()];
   const int64_t tokens = slices[group_.index() + 1] - first_own;
-  const auto staging = slice(as_span<int32_t>(memory_.at(buffers_.token_staging, index)), 0, token_arrays(job_) * tokens);
+  const auto staging =
+      slice(as_span<int32_t>(memory_.at(buffers_.token_staging, index)), 0, token_arrays(job_) * tokens);
   device_.note_direct_access({std::as_bytes(staging), true});
 
   enum Array { ids, positions, dropout_keys, labelled, targets, trained_rows };
@@ -78,10 +80,12 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index, i
         append(labelled, sizes[ids]);
         append(targets, sample.labels[at + 1]);
         const bool is_answer = at + 1 >= sample.answer_start;
-        if (runs.empty() || runs.back().sample != number || runs.back().is_answer != is_answer) runs.push_back({number, is_answer, 0});
+        if (runs.empty() || runs.back().sample != number || runs.back().is_answer != is_answer)
+          runs.push_back({number, is_answer, 0});
         ++runs.back().count;
       }
-      if (has_trained_rows) append(trained_rows, trained_rows_.contains(sample.ids[at]) ? trained_rows_.at(sample.ids[at]) : -1);
+      if (has_trained_rows)
+        append(trained_rows, trained_rows_.contains(sample.ids[at]) ? trained_rows_.at(sample.ids[at]) : -1);
       append(ids, sample.ids[at]);
       append(positions, first + at);
       append(dropout_keys, first_key + at);
@@ -102,11 +106,11 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index, i
   const Bytes on_device = memory_.at(buffers_.token_data, index);
   device_.copy(Stream::compute, std::as_bytes(staging), on_device);
   const auto view = [&](Array array) { return slice(as_span<const int32_t>(on_device), array * tokens, sizes[array]); };
-  MicroBatch batch{
-      index,
-      {view(ids), view(positions), view(dropout_keys), view(labelled), view(targets), has_trained_rows ? view(trained_rows) : Indices(), std::move(sample_edges)},
-      {memory_.at(buffers_.hidden, index), buffers_.sizes.compute_type, tokens, job_.model.hidden_size()},
-      std::move(runs)};
+  MicroBatch batch{index,
+                   {view(ids), view(positions), view(dropout_keys), view(labelled), view(targets),
+                    has_trained_rows ? view(trained_rows) : Indices(), std::move(sample_edges)},
+                   {memory_.at(buffers_.hidden, index), buffers_.sizes.compute_type, tokens, job_.model.hidden_size()},
+                   std::move(runs)};
   if (buffers_.label_losses.bytes > 0) {
     batch.tokens.label_losses = slice(as_span<float>(memory_.at(buffers_.label_losses, index)), 0, sizes[labelled]);
     batch.tokens.label_weights = slice(as_span<float>(memory_.at(buffers_.label_weights, index)), 0, sizes[labelled]);

@@ -14,7 +14,8 @@ constexpr int embedding = Parameters::embedding_unit;
 constexpr double shortest_timed_seconds = 0.05;
 
 size_t count_samples(const std::vector<Row>& rows) {
-  return std::transform_reduce(rows.begin(), rows.end(), size_t{0}, std::plus(), [](const Row& row) { return row.size(); });
+  return std::transform_reduce(rows.begin(), rows.end(), size_t{0}, std::plus(),
+                               [](const Row& row) { return row.size(); });
 }
 
 }  // namespace
@@ -90,7 +91,8 @@ void Passes::forward(const Wave& wave, bool trains, const AfterUnit& after_unit)
 void Passes::head(const Wave& wave, std::optional<float> gradient_scale, int64_t first_total) {
   weights_.acquire(parameters_.head_unit);
   compute(head_part_, wave, gradient_scale.has_value(), [&](const Pass& pass, const MicroBatch& batch) {
-    model_.head().run(pass, batch.hidden, slice(rank_.span_of<double>(rank_.buffers.activations.totals), first_total, 2), gradient_scale);
+    model_.head().run(pass, batch.hidden,
+                      slice(rank_.span_of<double>(rank_.buffers.activations.totals), first_total, 2), gradient_scale);
   });
   weights_.release(parameters_.head_unit);
 }
@@ -109,16 +111,19 @@ void Passes::add_scores(const Wave& wave, std::span<Score> scores) {
   }
   rank_.device.drain(Stream::network);
   rank_.world.sum(sums);
-  for (size_t at = 0; at < scores.size(); ++at) scores[at] = {scores[at].prompt + sums[2 * at], scores[at].answer + sums[2 * at + 1]};
+  for (size_t at = 0; at < scores.size(); ++at)
+    scores[at] = {scores[at].prompt + sums[2 * at], scores[at].answer + sums[2 * at + 1]};
 }
 
 void Passes::weigh_labels(const Wave& wave, std::span<const Score> slopes) {
   for (const MicroBatch& batch : wave) {
     std::vector<float> weights;
     for (const auto& [sample, is_answer, count] : batch.label_runs)
-      weights.insert(weights.end(), count, -static_cast<float>(is_answer ? slopes[sample].answer : slopes[sample].prompt));
+      weights.insert(weights.end(), count,
+                     -static_cast<float>(is_answer ? slopes[sample].answer : slopes[sample].prompt));
     const ConstBytes bytes = std::as_bytes(std::span(weights));
-    rank_.memory.write(bytes, rank_.memory.at(rank_.buffers.activations.label_weights, batch.index).first(bytes.size()));
+    rank_.memory.write(bytes,
+                       rank_.memory.at(rank_.buffers.activations.label_weights, batch.index).first(bytes.size()));
   }
 }
 
@@ -196,7 +201,8 @@ void Passes::for_waves(const std::vector<Row>& rows, std::optional<uint64_t> dro
 
 std::array<double, 2> Passes::read_totals() {
   std::array<double, 2> totals{};
-  rank_.memory.read(rank_.memory[rank_.buffers.activations.totals].first(sizeof totals), std::as_writable_bytes(std::span(totals)));
+  rank_.memory.read(rank_.memory[rank_.buffers.activations.totals].first(sizeof totals),
+                    std::as_writable_bytes(std::span(totals)));
   return totals;
 }
 
@@ -221,7 +227,8 @@ LossTotals Passes::forward_and_backward(const std::vector<Row>& rows, uint64_t d
       add_scores(wave, scores);
       weigh_labels(wave, objective->slopes(scores));
     }
-    backward(wave, position, static_cast<float>(objective != nullptr ? loss_scale : loss_scale / labels), early_updates);
+    backward(wave, position, static_cast<float>(objective != nullptr ? loss_scale : loss_scale / labels),
+             early_updates);
   });
   LossTotals totals = take_totals();
   totals.scores = std::move(scores);

@@ -15,7 +15,7 @@ namespace ballast {
 struct LossTotals {
   double loss = 0;
   double correct = 0;
-  double speed = 0;  // its rows' tokens for each second that it computed; 0 if that was too short to tell
+  double speed = 0;           // its rows' tokens for each second that it computed; 0 if that was too short to tell
   std::vector<Score> scores;  // of all the batch's samples, and the same on all ranks; only with an objective
 };
 

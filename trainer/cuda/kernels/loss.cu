@@ -145,14 +145,15 @@ void OwnKernels::capped_softmax(ConstMatrix scores, Indices positions, ConstMatr
   });
 }
 
-void OwnKernels::cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits, std::span<float> losses, std::span<double> totals,
-                               LossSpec spec) {
+void OwnKernels::cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits,
+                               std::span<float> losses, std::span<double> totals, LossSpec spec) {
   const auto results = slice(as_span<double>(scratch_), 0, 2 * logits.rows);
   with_type(logits, [&](auto from) {
     with_type(d_logits.empty() ? Matrix() : d_logits, [&](auto to) {
       using Body = CrossEntropy<decltype(from), decltype(to)>;
       by_teams(stream_, logits.rows, team_block(logits.columns, Body::pack),
-               Body{from, targets.data(), weights.empty() ? nullptr : weights.data(), to, losses.empty() ? nullptr : losses.data(), Extent::of(logits, d_logits), results.data(), spec});
+               Body{from, targets.data(), weights.empty() ? nullptr : weights.data(), to,
+                    losses.empty() ? nullptr : losses.data(), Extent::of(logits, d_logits), results.data(), spec});
     });
   });
   add_to_totals(stream_, results, totals.first(2));

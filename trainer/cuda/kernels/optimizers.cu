@@ -190,7 +190,8 @@ struct AdamW4Bit {
     repeat<float_pack / 2>([&](int pair) {
       const int64_t even = first + int64_t{2} * pair;
       const int odd = even + 1 < count ? nibbles::code_of(has_sign, values[2 * pair + 1] / scale) : 0;
-      if (even < count) codes[even / 2] = static_cast<uint8_t>(16 * nibbles::code_of(has_sign, values[2 * pair] / scale) + odd);
+      if (even < count)
+        codes[even / 2] = static_cast<uint8_t>(16 * nibbles::code_of(has_sign, values[2 * pair] / scale) + odd);
     });
     return scale;
   }
@@ -323,7 +324,8 @@ void OwnKernels::adamw_8bit(std::span<const float> gradient, std::span<float> we
 }
 
 void OwnKernels::adamw_4bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
- std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy, AdamWSpec spec) {
+                            std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales,
+                            Matrix copy, AdamWSpec spec) {
   with_weights(weights, copy, [&](auto both) {
     by_teams(stream_, std::ssize(first_scales), block_with(warp_lanes),
              AdamW4Bit<decltype(both)>{Floats::of(gradient), first.data(), second.data(), first_scales.data(),

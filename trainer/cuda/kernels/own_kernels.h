@@ -64,8 +64,8 @@ class OwnKernels : public Kernels {
                   Matrix y, DeltaSpec spec) override;
   void delta_rule_backward(ConstMatrix q, ConstMatrix k, ConstMatrix gates, ConstMatrix residuals, ConstMatrix dy,
                            Matrix dq, Matrix dk, Matrix dv, Matrix d_gates, Bytes workspace, DeltaSpec spec) override;
-  void cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits, std::span<float> losses, std::span<double> totals,
-                     LossSpec spec) override;
+  void cross_entropy(ConstMatrix logits, Indices targets, std::span<const float> weights, Matrix d_logits,
+                     std::span<float> losses, std::span<double> totals, LossSpec spec) override;
   void sum_squares(ConstMatrix x, std::span<double> total) override;
   void adamw(std::span<const float> gradient, std::span<float> weights, std::span<float> first, std::span<float> second,
              Matrix copy, AdamWSpec spec) override;
@@ -73,7 +73,8 @@ class OwnKernels : public Kernels {
                   std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy,
                   AdamWSpec spec) override;
   void adamw_4bit(std::span<const float> gradient, std::span<float> weights, std::span<uint8_t> first,
- std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy, AdamWSpec spec) override;
+                  std::span<float> first_scales, std::span<uint8_t> second, std::span<float> second_scales, Matrix copy,
+                  AdamWSpec spec) override;
   void factored_sums(std::span<const float> gradient, std::span<float> sums, FactoredSpec spec) override;
   void factored_norm(std::span<const float> gradient, std::span<const float> factors, std::span<double> total,
                      FactoredSpec spec) override;

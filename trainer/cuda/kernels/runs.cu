@@ -77,7 +77,8 @@ struct AddNoise {
   template <typename Columns>
   BALLAST_DEVICE void operator()(int64_t row, Columns columns) const {
     const uint64_t key = mix(spec.key, static_cast<uint32_t>(token_keys[row]));
-    const auto noise = pack_of(columns, [&](int i) { return spec.bound * (2 * uniform(key, static_cast<uint64_t>(columns.first + i)) - 1); });
+    const auto noise = pack_of(
+        columns, [&](int i) { return spec.bound * (2 * uniform(key, static_cast<uint64_t>(columns.first + i)) - 1); });
     write_to(y, row, columns, noise, Write::add);
   }
 };
