@@ -9,6 +9,7 @@
 #include "io/activity.h"
 #include "io/hash.h"
 #include "io/log.h"
+#include "trainer/model/adapter.h"
 #include "trainer/plan/advice.h"
 #include "trainer/plan/offload_folder.h"
 
@@ -125,6 +126,8 @@ Inputs open_inputs(const World& world, const LaunchRequest& request) {
   };
   world.on_first([&] {
     inputs->base_fingerprint = inputs->weights.base().fingerprint();
+    if (needs_reference(config) && !sources.adapter.empty())
+      inputs->adapter_checksum = Fingerprint().add_contents(adapter_weights_file(sources.adapter)).hex();
     open_data(hub::Lookup::latest);
     inputs->attachments.model_files = files_to_carry(inputs->job.model, config, sources);
     if (stamp_of(sources.model) != model_stamp)

@@ -32,6 +32,7 @@ struct Inputs {
   ModelSources sources;
   InitialWeights weights;
   PreparedData data;
+  std::string adapter_checksum;  // on the first rank, of an adapter that is a part of the reference
   std::string base_fingerprint;  // these three on the first rank
   std::map<std::string, std::string> base_checksums;
   checkpoint::Attachments attachments;

@@ -15,7 +15,6 @@
 #include "trainer/doctor/attention_trial.h"
 #include "trainer/doctor/checks.h"
 #include "trainer/doctor/doctor.h"
-#include "trainer/model/adapter.h"
 #include "trainer/model/model_notices.h"
 #include "trainer/plan/advice.h"
 #include "trainer/plan/disk.h"
@@ -211,13 +210,9 @@ void TrainingRun::load_initial(bool only_frozen) {
 std::vector<int64_t> TrainingRun::batches_without_reference() {
   if (!needs_reference(job_.config)) return {};
   const auto& [train, validation, fingerprint, report, files] = inputs_.data;
-  std::string key;
-  world_.on_first([&] {
-    const fs::path& adapter = inputs_.sources.adapter;
-    key = reference_key(manifest_.run, adapter.empty() ? adapter : adapter_weights_file(adapter));
-  });
-  learner_->use(reference_.emplace(world_, key, train.sample_count() + validation.sample_count(),
-                                   job_.config.output_dir, chosen_start_.parent_path()));
+  learner_->use(reference_.emplace(world_, reference_key(manifest_.run),
+                                   train.sample_count() + validation.sample_count(), job_.config.output_dir,
+                                   chosen_start_.parent_path()));
   const int64_t evaluated =
       job_.config.loop.evaluation.never ? 0 : divide_up(validation.row_count(), job_.global_batch_size());
   std::vector<int64_t> missing;

@@ -61,6 +61,11 @@ Json read_tools(Fields& record, const DatasetConfig& dataset, Account& account) 
 
 }  // namespace
 
+bool may_hold_conversations(const DatasetConfig& dataset, const DataConfig& data, const fs::path& model_folder) {
+  if (!data.preference || dataset.type != DatasetConfig::Type::pretokenized) return holds_conversations(dataset);
+  return has_chat_template(model_folder) || !template_for(dataset, data, model_folder).text.empty();
+}
+
 void add_default_system(Conversation& conversation, const std::string& text) {
   if (text.empty() || starts_with_system(conversation)) return;
   conversation.messages.insert(conversation.messages.begin(), Json{{"role", "system"}, {"content", text}});

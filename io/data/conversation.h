@@ -24,4 +24,7 @@ inline bool holds_conversations(const DatasetConfig& dataset) {
   return dataset.type == DatasetConfig::Type::chat_template || dataset.type == DatasetConfig::Type::sharegpt;
 }
 
+// Only its records tell whether preference data with no type holds conversations. It may, if there is a template.
+bool may_hold_conversations(const DatasetConfig& dataset, const DataConfig& data, const fs::path& model_folder);
+
 }  // namespace ballast

@@ -75,7 +75,7 @@ class ChatKeyReview {
   ChatKeyReview(const DataConfig& data, const fs::path& model_folder) : data_(data), model_folder_(model_folder) {}
 
   void add(const DatasetConfig& dataset, std::string_view place) {
-    if (holds_conversations(dataset)) {
+    if (may_hold_conversations(dataset, data_, model_folder_)) {
       if (!chat_keys_of(dataset).empty() || has_chat_keys(data_)) add_conversations(dataset, place);
       return;
     }
@@ -89,7 +89,8 @@ class ChatKeyReview {
       constexpr const char* idle = "\n`{}` has no effect on the data, because no data set holds conversations.";
       if (!data_.eot_tokens.empty()) lines += fmt::format(idle, "eot_tokens");
       if (!data_.chat_template_kwargs.empty()) lines += fmt::format(idle, "chat_template_kwargs");
-      if (!data_.default_system_message.empty()) lines += fmt::format(idle, "default_system_message");
+      if (!data_.default_system_message.empty() && !data_.preference)
+        lines += fmt::format(idle, "default_system_message");
     }
     for (const auto& [token, is_written] : written_)
       if (!is_written)
@@ -192,7 +193,6 @@ void add_formats(Fingerprint& key, const DataConfig& data, const fs::path& model
 
 std::string review_chat_keys(const Config& config, const fs::path& model_folder) {
   const DataConfig& data = config.data;
-  if (data.preference) return "";  // only its records tell whether a data set holds conversations
   ChatKeyReview review(data, model_folder);
   for (const auto& [name, datasets] : {std::pair("datasets", &data.datasets), {"test_datasets", &data.test_datasets}}) {
     for (size_t index = 0; index < datasets->size(); ++index) {

@@ -47,8 +47,9 @@ std::vector<int32_t> stop_tokens(const DataConfig& data, const fs::path& model_f
   bool stops_at_eos = data.tokens.special.contains("eos_token");
   bool may_not_stop = false;
   for (const DatasetConfig& dataset : data.datasets) {
-    if (!holds_conversations(dataset)) {
-      stops_at_eos |= dataset.type != DatasetConfig::Type::pretokenized || data.preference;
+    stops_at_eos |= data.preference.has_value();
+    if (!may_hold_conversations(dataset, data, model_folder)) {
+      stops_at_eos |= dataset.type != DatasetConfig::Type::pretokenized;
       const bool is_chatml = dataset.type == DatasetConfig::Type::chatml;
       if (const auto ending = tokenizer.id_of(is_chatml ? "<|im_end|>" : "<|eot_id|>");
           ending && (is_chatml || dataset.type == DatasetConfig::Type::llama3))

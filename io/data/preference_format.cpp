@@ -41,6 +41,9 @@ bool verdict_in(const Json& label, std::string_view key) {
   throw InputError("`{}` is {:.40}. Make it true for a good answer, and false for a bad one.", key, written(label));
 }
 
+// Whatever the order of their keys.
+bool are_equal(const Json& one, const Json& other) { return nlohmann::json(one) == nlohmann::json(other); }
+
 // TRL's rule for two texts that each start with the prompt. A space before the first difference goes to the answers.
 size_t shared_length(std::string_view one, std::string_view other) {
   size_t length = std::ranges::mismatch(one, other).in1 - one.begin();
@@ -56,18 +59,15 @@ class PreferenceFormat::Reader {
       : dataset_(std::move(dataset)),
         takes_single_answers_(data.preference == Preference::kto),
         default_system_(data.default_system_message) {
-    // Texts need no template, and only its records tell whether a data set with no type has turns.
-    const bool may_use_template =
-        dataset_.type == Type::pretokenized &&
-        (has_chat_template(model_folder) || !template_for(dataset_, data, model_folder).text.empty());
-    if (dataset_.type != Type::chat_template && !may_use_template) return;
+    if (!may_hold_conversations(dataset_, data, model_folder)) return;
     template_.emplace(format_for(dataset_, data, model_folder, tokenizer));
     roles_.emplace(dataset_, *template_);
   }
 
   JudgedTexts read(Fields& record, Account& account) const {
     std::vector<Given> answers = answers_in(record);
-    if (answers.size() == 2 && answers[0].value == answers[1].value) account.remark("The two answers are the same");
+    if (answers.size() == 2 && are_equal(answers[0].value, answers[1].value))
+      account.remark("The two answers are the same");
     const auto has_turns = [](const Given& it) { return it.value.is_structured(); };
     if (dataset_.type == Type::chatml || dataset_.type == Type::llama3)
       return in_fixed_markup(record, answers, account);
@@ -121,7 +121,8 @@ class PreferenceFormat::Reader {
     for (Given& answer : answers) texts.push_back(text_in(answer.value, answer.key, account));
     const std::string key = either(dataset_.prompt.field_prompt, "prompt");
     std::string question;
-    if (dataset_.type == Type::pretokenized && texts.size() == 2 && record.take(key) == nullptr) {
+    if (const Json* given = record.take(key);
+        dataset_.type == Type::pretokenized && texts.size() == 2 && (given == nullptr || given->is_null())) {
       question = texts[0].substr(0, shared_length(texts[0], texts[1]));
       for (std::string& text : texts) text.erase(0, question.size());
     } else {
@@ -129,6 +130,9 @@ class PreferenceFormat::Reader {
     }
     const std::string system = prompt_form_.uses(1) ? system_in(record, dataset_.prompt.field_system, account) : "";
     JudgedTexts result{prompt_form_.filled({question, system})};
+    if (is_blank(question)) account.remark("The prompt is empty");
+    if (!default_system_.empty() && !prompt_form_.uses(1))
+      account.remark("Plain text has no place for default_system_message");
     for (size_t at = 0; at < texts.size(); ++at) {
       note_if_empty(is_blank(texts[at]), account);
       const Form& form = texts.size() == 1 ? completion_form_ : at == 0 ? chosen_form_ : rejected_form_;
@@ -157,6 +161,11 @@ class PreferenceFormat::Reader {
     return text_in(turn[key], key, account);
   }
 
+  std::string role_of(Json& turn, Account& account) const {
+    const std::string speaker = member_of(turn, dataset_.message_field_role, account);
+    return dataset_.role_of.contains(speaker) ? dataset_.role_of.at(speaker) : speaker;
+  }
+
   // Takes the turns before the last out of each answer, and returns them.
   static Json take_history(std::vector<Given>& answers) {
     Json history;
@@ -165,7 +174,7 @@ class PreferenceFormat::Reader {
         throw InputError("`{}` isn't a list of a question and its answer. {}", answer.key, field_remedy);
       Json last = std::move(answer.value.back());
       answer.value.erase(answer.value.size() - 1);
-      if (!history.is_null() && history != answer.value)
+      if (!history.is_null() && !are_equal(history, answer.value))
         throw InputError("the two conversations differ before their last turns. Give both answers the same prompt.");
       history = std::exchange(answer.value, std::move(last));
     }
@@ -179,19 +188,24 @@ class PreferenceFormat::Reader {
     Json history = has_history ? take_history(answers) : Json();
     const std::string key = question_key(record.record());
     JudgedTexts result;
-    if (!system.empty() && (!has_history || history[0][dataset_.message_field_role] != "system"))
+    const bool drops_system = dataset_.drop_system_message.value_or(false);
+    if (has_history && drops_system && role_of(history[0], account) == "system") history.erase(0);
+    if (!system.empty() && !drops_system && (history.empty() || role_of(history[0], account) != "system"))
       result.prompt = fixed_turn("system", system);
     if (dataset_.variant != "argilla_chat" && history.size() <= 1) {
       result.prompt += fixed_turn("user", text_in(record.take_required(key, field_remedy), key, account));
     } else {
       record.take(key);  // it repeats the first question
       for (Json& turn : history) {
-        const std::string role = member_of(turn, dataset_.message_field_role, account);
+        const std::string role = role_of(turn, account);
         result.prompt += fixed_turn(role, member_of(turn, dataset_.message_field_content, account));
       }
     }
     result.prompt += fixed_header("assistant");
     for (Given& answer : answers) {
+      if (has_history && role_of(answer.value, account) != "assistant")
+        throw InputError("`{}` doesn't end with the assistant's turn. Check the turns' roles, or set `roles`.",
+                         answer.key);
       const std::string text = answer.value.is_object()
                                    ? member_of(answer.value, dataset_.message_field_content, account)
                                    : text_in(answer.value, answer.key, account);
@@ -215,7 +229,7 @@ class PreferenceFormat::Reader {
     Json shared = Json::array();
     Json& one = answers[0].value;
     Json& other = answers[1].value;
-    while (one.is_array() && other.is_array() && one.size() > 1 && other.size() > 1 && one[0] == other[0]) {
+    while (one.is_array() && other.is_array() && one.size() > 1 && other.size() > 1 && are_equal(one[0], other[0])) {
       shared.push_back(std::move(one[0]));
       one.erase(0);
       other.erase(0);
@@ -262,6 +276,10 @@ class PreferenceFormat::Reader {
     if (answer.empty() || conversation.messages.size() <= answer.size() ||
         conversation.messages.back()["role"] != "assistant")
       throw InputError("it needs a prompt, and answers that end with the assistant's turn. Check the turns' roles.");
+    if (conversation.messages[conversation.messages.size() - answer.size() - 1]["role"] == "assistant")
+      throw InputError(
+          "its prompt already ends with an answer. If the answers are whole conversations, use `type: "
+          "chat_template.argilla_chat`.");
     if (!std::ranges::all_of(conversation.marks, &Marks::empty)) account.remark("`rl` leaves out the turns' marks");
     std::ranges::fill(conversation.marks, Marks());
     std::fill(conversation.marks.begin(), conversation.marks.end() - std::ssize(answer), Marks{.turn = false});

@@ -29,7 +29,7 @@ std::vector<int32_t> prompt_ids(const std::string& text, bool raw, const DataCon
   const DatasetConfig& dataset = data.datasets.at(0);
   // Tokens made elsewhere were most likely made with the model's own template.
   const bool is_tokens = dataset.type == Type::pretokenized;
-  if (!raw && (holds_conversations(dataset) || (is_tokens && has_chat_template(model_folder)))) {
+  if (!raw && (may_hold_conversations(dataset, data, model_folder) || (is_tokens && has_chat_template(model_folder)))) {
     const ChatFormat format = format_for(dataset, data, model_folder, tokenizer);
     return ids_of(tokenizer.encode(question_in(format, text, data.default_system_message), false), tokenizer,
                   vocab_size);

@@ -15,7 +15,8 @@ std::string trained_template(const DataConfig& data, const fs::path& model_folde
   std::string general = template_for({}, data, model_folder).text;
   std::vector<std::string> used;
   for (const DatasetConfig& dataset : data.datasets)
-    if (holds_conversations(dataset)) used.push_back(template_for(dataset, data, model_folder).text);
+    if (may_hold_conversations(dataset, data, model_folder))
+      used.push_back(template_for(dataset, data, model_folder).text);
   if (used.empty() || std::ranges::count(used, general) > 0) return general;
   return used.front();
 }

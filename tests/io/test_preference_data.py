@@ -184,6 +184,25 @@ def test_a_pair_is_kept_or_dropped_whole_and_odd_answers_are_reported(tmp_path, 
     assert [len(it["input_ids"]) for it in cut.samples] == [4, 8, 8, 4]
 
 
+def test_a_null_prompt_and_another_order_of_keys_change_nothing(tmp_path, bytewise):
+    def samples(**record):
+        return prepare(tmp_path, bytewise, [record], rl="dpo", chat_template="chatml").samples
+
+    assert samples(prompt=None, chosen="ab", rejected="ac") == samples(prompt="a", chosen="b", rejected="c")
+    reordered = [dict(reversed(it.items())) for it in turns("ac")]
+    assert samples(prompt="a", chosen=turns("ab"), rejected=reordered) == samples(
+        chosen=turns("ab"), rejected=turns("ac")
+    )
+
+
+def test_a_result_stops_at_the_end_of_a_turn_that_trls_conversations_train(tmp_path, bytewise):
+    path = write_lines(tmp_path / "pairs.jsonl", [{"chosen": turns("ab"), "rejected": turns("ac")}])
+    job = Job(tmp_path, bytewise, datasets=[{"path": str(path), "chat_template": "chatml"}], rl="dpo", sequence_len=99)
+    run = job.train(max_steps=1, special_tokens={"additional_special_tokens": ["<|im_end|>"]}, eot_tokens=["<s>"])
+    assert 258 in json.loads((run.final / "generation_config.json").read_text())["eos_token_id"]
+    assert "<|im_start|>" in (run.final / "chat_template.jinja").read_text() and "Correct it in eot_tokens" in run.log
+
+
 def test_a_table_gives_what_json_gives(tmp_path, bytewise):
     records = [{"prompt": turns(p), "completion": [turn("assistant", c)], "label": len(p) > 1} for p, c, _ in TALKS]
     with (tmp_path / "table.csv").open("w", newline="", encoding="utf-8-sig") as file:
@@ -208,7 +227,8 @@ def test_a_table_gives_what_json_gives(tmp_path, bytewise):
         ("dpo", None, {"chosen": [], "rejected": []}, "has no prompt"),
         ("orpo", "chat_template.argilla", {"chosen": turns("ab"), "rejected": turns("cd")}, "differ before their last"),
         ("dpo", "chatml.argilla_chat", {"chosen": "a", "rejected": "b"}, "isn't a list"),
-        ("dpo", "chatml.ultra", {"prompt": "a", "chosen": [1, 2], "rejected": [1, {}]}, "content"),
+        ("dpo", "chatml.ultra", {"prompt": "a", "system": "s", "chosen": [1, 2], "rejected": [1, {}]}, "no `role`"),
+        ("dpo", "chat_template", {"messages": turns("ab"), "chosen": "b", "rejected": "c"}, "already ends with an"),
     ],
 )
 def test_a_bad_record_is_refused_with_its_place(tmp_path, bytewise, rl, kind, record, words):

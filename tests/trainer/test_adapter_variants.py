@@ -179,6 +179,10 @@ def test_a_new_token_is_learnt_without_the_rest_of_the_tables(tmp_path):
     run = job.train(2, peft_trainable_token_indices={"embed_tokens": [258], "lm_head": [258]})
     assert "warning" not in run.log
     assert json.loads(ballast("generate", run.folder, "--prompt", "a", "--json").stdout)["ids"] == [258, 1]
+    assert (
+        "List the adapter's tokens first"
+        in job.train(status=2, lora_model_dir=str(run.final), tokens=["<a>", "<new>"]).error
+    )
     ballast("consolidate", run.folder, "-o", tmp_path / "merged", "--merge")
     merged, original = oracle.load(tmp_path / "merged"), oracle.load(base)
     assert torch.equal(merged.lm_head.weight[:258], original.lm_head.weight)

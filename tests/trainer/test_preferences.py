@@ -170,6 +170,7 @@ def test_the_scores_of_other_inputs_are_not_used(tmp_path):
     job = preference_job(tmp_path, "dpo", True, max_steps=1)
     old = job.train()
     oracle.write_adapter(tmp_path / "adapter", job.settings["base_model"], r=5, target_modules=["q_proj"])
+    assert "the reference's weights" in job.train(status=2, output=old.folder.name, max_steps=2).error
     (tmp_path / "run").mkdir()
     shutil.copy(old.folder / SCORES, tmp_path / "run")
     run = job.train(output="run")

@@ -286,7 +286,7 @@ class ReferenceKernels final : public MixingKernels {
     constexpr size_t size = nibbles::block_elements;
     std::vector<float> means(weights.size());
     std::vector<float> squares(weights.size());
-    const auto block_of = [](std::span<float> values, size_t block) {
+    const auto block_of = [&](std::span<float> values, size_t block) {
       return values.subspan(block * size, std::min(size, values.size() - block * size));
     };
     for (size_t i = 0; i < first_scales.size(); ++i) {

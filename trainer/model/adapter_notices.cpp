@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "io/data/chat_format.h"
+#include "io/data/conversation.h"
 #include "io/error.h"
 #include "io/log.h"
 #include "io/tokenizer/tokenizer.h"
@@ -42,8 +43,7 @@ void report_other_template(const Config& config, const ModelSources& sources, co
                            const Tokenizer& ours) {
   if (!has_chat_template(sources.adapter)) return;
   const auto differs = [&](const DatasetConfig& dataset) {
-    if (dataset.type != DatasetConfig::Type::chat_template && dataset.type != DatasetConfig::Type::sharegpt)
-      return false;
+    if (!may_hold_conversations(dataset, config.data, sources.model)) return false;
     return !render_alike(ChatFormat(sources.adapter, {}, theirs),
                          ChatFormat(sources.model, template_for(dataset, config.data, sources.model), ours));
   };

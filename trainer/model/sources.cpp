@@ -87,7 +87,8 @@ std::vector<int32_t> rows_to_reset(const Architecture& model, const Config& conf
 std::vector<int32_t> adapter_rows_to_reset(const Architecture& model, const Config& config,
                                            const fs::path& adapter_folder) {
   std::vector<int32_t> ids = rows_to_reset(model, config);
-  if (ids.empty() || config.lora->saved_modules.empty() || !fs::exists(adapter_folder / "tokenizer.json")) return {};
+  const bool trains_rows = !config.lora->saved_modules.empty() || !config.lora->trained_tokens.empty();
+  if (ids.empty() || !trains_rows || !fs::exists(adapter_folder / "tokenizer.json")) return {};
   const Tokenizer theirs = Tokenizer::of_model(adapter_folder);
   std::erase_if(ids, [&](int32_t id) {
     const std::string& token = model.new_tokens.at(id);

@@ -90,8 +90,8 @@ PreferenceLoss::PreferenceLoss(const Config& config, std::vector<Judged> samples
       samples_(std::move(samples)),
       baseline_(baseline) {
   if (kind_ != Preference::ipo) return;
-  settings_.losses = {Loss::ipo};
-  settings_.loss_weights = {1};
+  settings_.losses.push_back(Loss::ipo);
+  settings_.loss_weights.push_back(1);
 }
 
 void PreferenceLoss::add_pairs(std::span<const Score> scores, Outcome& outcome) const {

@@ -82,13 +82,12 @@ void ReferenceScores::sync() const {
 }
 
 // The run's id is no use here, as a launch that finds no checkpoint draws a new one.
-std::string reference_key(const checkpoint::RunInfo& run, const fs::path& adapter_file) {
+std::string reference_key(const checkpoint::RunInfo& run) {
   Fingerprint key;
   key.add(run.data_fingerprint).add(run.global_batch_size);
   for (const auto& [name, sum] : run.base_checksums) key.add(name).add(sum);
   for (const auto& [name, value] : run.settings)
     if (value != "null" && name != "lora_model_dir") key.add(name).add(value);
-  if (!adapter_file.empty()) key.add_contents(adapter_file);
   return key.hex();
 }
 

@@ -39,7 +39,6 @@ class ReferenceScores {
   std::optional<File> file_;
 };
 
-// `adapter_file` holds the weights that the run's adapter starts from, and may be empty.
-std::string reference_key(const checkpoint::RunInfo& run, const fs::path& adapter_file);
+std::string reference_key(const checkpoint::RunInfo& run);
 
 }  // namespace ballast

@@ -13,6 +13,7 @@ namespace {
 std::map<std::string, std::string> settings_of(const Inputs& inputs) {
   std::map<std::string, std::string> settings = result_settings(inputs.job.config);
   settings[checkpoint::model_config_setting] = checkpoint::model_config_hash(inputs.job.model);
+  if (!inputs.adapter_checksum.empty()) settings["the reference's weights in lora_model_dir"] = inputs.adapter_checksum;
   return settings;
 }
 
