@@ -4,6 +4,8 @@
 
 #include "checkpoint/whole_tensors.h"
 
+// Finds a LoRA adapter's tensors in a checkpoint, so that they can be written as PEFT's files or merged into the base
+// model.
 namespace ballast::checkpoint {
 
 // The two matrices of one adapted weight: A is [rank, inputs], and B is [outputs, rank]. For experts, both have the
@@ -21,7 +23,8 @@ struct LoraPair {
 
 // Some rows of the embedding or the head, which were trained in place of the base model's.
 struct TokenRows {
-  void write_over(Reader& reader, int64_t first, std::span<float> table) const;  // a piece of it, from that element
+  // Writes the trained rows over `table`, which is a piece of the whole table that starts at element `first`.
+  void write_over(Reader& reader, int64_t first, std::span<float> table) const;
 
   WholeTensor rows;
   std::vector<int64_t> ids;
@@ -41,7 +44,8 @@ struct AdapterTensors {
 std::vector<TensorSource> peft_tensors(Reader& reader, const AdapterTensors& adapter, NumberType type,
                                        Rounding rounding);
 
-// Gives pieces of the adapted weights. It holds one pair, and never their product.
+// Computes pieces of the base model's weights with the adapter merged in. It holds one pair of matrices in memory, and
+// never their whole product.
 class Merger {
  public:
   using BaseReader = std::function<void(int64_t first, std::span<float> into)>;

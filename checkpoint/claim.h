@@ -9,22 +9,23 @@
 #include "io/error.h"
 #include "io/progress.h"
 
-// Who may write in a run's folder, and who is reading. It needs only an atomic mkdir and rename: no locks, no file
-// times, and no clocks that agree.
+// Claims decide which one process may write in a run's folder, and reading marks keep that process from deleting a
+// checkpoint that another is reading. They need only an atomic mkdir and rename: no locks, no file times, and no clocks
+// that agree.
 namespace ballast::checkpoint {
 
 inline const std::string claims_name = ".ballast-claims";
-// A second set, with the same rules, for whoever starts the ranks.
+// The supervisor's claims. They follow the same rules, but are apart from the ranks' claims above.
 inline const std::string supervisor_claims_name = ".ballast-supervisor";
 
-// Of a holder that is about to leave, and so is waited for.
+// The lineage of a holder that keeps its claim only briefly. Others wait for it to leave, and aren't refused.
 inline const Lineage brief_visit{"brief-visit"};
 
 // Who holds the folder, as "process 41 on node7". It may take a few seconds to tell that one on another host is dead.
 std::optional<std::string> live_holder(const fs::path& run_folder, const std::string& claims,
                                        double patience = Patience().silent_writer_seconds);
 
-// Follows the holder's renewals without waiting for one.
+// Watches whether the holder of a claim still renews its lease. Unlike `live_holder`, it never waits.
 class ClaimWatch {
  public:
   ClaimWatch(const fs::path& run_folder, const std::string& claims) : claims_(run_folder / claims) {}
@@ -70,8 +71,9 @@ class Lease {
   std::jthread renewer_;
 };
 
-// The highest numbered folder in .ballast-claims is the writer's. Whatever it commits or deletes passes through that
-// folder, which its successor takes away: so a writer that was cut off fails even between a check and a rename.
+// The right to write in a run's folder. Each claim makes the next numbered folder in .ballast-claims, and the highest
+// number holds the right. Whatever the holder commits or deletes passes through its folder, which a successor takes
+// away. So a holder that was cut off fails even if it loses the claim between a check and a rename.
 class Claim {
  public:
   Claim(fs::path run_folder, const Patience& patience, const Lineage& lineage = {},
@@ -85,7 +87,7 @@ class Claim {
   bool is_lost() const;
   int64_t generation() const { return generation_; }
 
-  // An unused name in this generation's folder, which goes with the claim.
+  // Returns an unused path in the claim's own folder. Whatever is put there is removed when the claim ends.
   fs::path scratch(std::string_view name);
 
   void move(const fs::path& from, const fs::path& to) const;
@@ -113,7 +115,8 @@ class Claim {
   std::map<fs::path, Sighting> readers_;
 };
 
-// Keeps a run's writer from deleting a checkpoint. Does nothing for a copied one, or in a folder it can't write to.
+// While it lives, the run's writer doesn't delete this checkpoint. It does nothing for a checkpoint that was copied out
+// of its run's folder, or where it can't write.
 class ReadingMark {
  public:
   explicit ReadingMark(const fs::path& checkpoint);

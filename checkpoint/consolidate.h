@@ -22,7 +22,7 @@ void consolidate(const ConsolidateOptions& options);
 // Writes adapter_config.json and adapter_model.safetensors into a folder that exists.
 void write_adapter(Reader& reader, const fs::path& folder, NumberType type, Rounding rounding = Rounding::stochastic);
 
-// In every output: the run and the step that it comes from.
+// The file in every output that names the run and the step that the output comes from.
 inline const std::string origin_file = "ballast.json";
 
 }  // namespace ballast::checkpoint

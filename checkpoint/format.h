@@ -63,7 +63,7 @@ struct Shard {
   uint64_t rest_checksum = 0;  // of all that is in no block
 };
 
-// What a rank tells the one that commits.
+// What a rank reports of the shard that it has written, to the rank that commits the checkpoint.
 struct Receipt {
   Label label;
   Shard shard;

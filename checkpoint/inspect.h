@@ -8,7 +8,7 @@ namespace ballast::checkpoint {
 
 struct Inspection {
   bool whole = false;
-  std::string text;  // each ends with a line break
+  std::string text;  // this and `json` both end with a line break
   std::string json;
 };
 

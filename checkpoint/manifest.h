@@ -10,6 +10,7 @@
 #include "io/rules.h"
 #include "io/weights/safetensors.h"
 
+// What a checkpoint records besides its arrays: which run it belongs to, and how far that run had got.
 namespace ballast::checkpoint {
 
 // A checkpoint's file is missing, cut short, changed or another's. An older checkpoint may still be whole.
@@ -49,7 +50,8 @@ struct AdapterInfo {
   std::vector<std::string> saved_modules;      // trained whole
   std::vector<std::string> target_parameters;  // whole names
   bool has_magnitudes = false;                 // DoRA
-  // By whole name: the projections' ranks and alphas that aren't the adapter's, and the ids of a table's trained rows.
+  // By whole name: the ranks and alphas of projections that don't use `rank` and `alpha`, and the ids of the rows that
+  // are trained in an embedding or a head.
   std::map<std::string, int64_t> ranks;
   std::map<std::string, double> alphas;
   std::map<std::string, std::vector<int64_t>> trained_tokens;
@@ -69,7 +71,7 @@ struct RunInfo {
   std::optional<AdapterInfo> adapter;
   std::vector<TensorInfo> tensors;
   Rules rules = Rules::current;
-  std::vector<int32_t> reset_rows;  // of the base's embedding and head, which started as the mean
+  std::vector<int32_t> reset_rows;  // the rows of the embedding and the head that started as the mean row
   // Release 0.1.0 saved neither of these.
   std::map<std::string, std::string> base_checksums;  // WeightFiles::checksums
   std::map<std::string, std::string> data_files;      // PreparedData::files
@@ -86,13 +88,13 @@ struct RunPosition {
   std::optional<double> eval_loss;       // if it was measured at this step
   std::optional<double> best_eval_loss;  // of all the steps so far
   int64_t evaluations_since_best = 0;
-  bool owes_evaluation = false;  // a stop has interrupted that of this step
+  bool owes_evaluation = false;  // a stop interrupted this step's evaluation
 };
 
 // The resume_from_checkpoint that a run last started from.
 struct Source {
   std::string path;   // empty if there was none
-  int64_t step = -1;  // -1 once a launch has gone without the key
+  int64_t step = -1;  // -1 once a launch has run without resume_from_checkpoint
 };
 
 struct Manifest {

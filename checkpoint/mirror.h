@@ -16,19 +16,20 @@ struct MirrorCopy {
   std::vector<std::string> needed;  // for a whole checkpoint
 };
 
-// This host's part of a run's mirror. Launches have an id of their own, so that no other's copy is taken for theirs.
-// One that goes on from the mirror of the launch before keeps its id.
+// This host's part of a run's mirror, in /dev/shm. Each launch has its own `id`, so that another launch's copy is never
+// taken for its own. A launch that resumes from the mirror keeps the id of the launch before.
 class HostMirror {
  public:
   HostMirror(const fs::path& run_folder, std::string id);
 
-  void open() const;  // a folder that only this user can open, with no copies but those of this id
+  // Makes a folder that only this user can open, after `remove_stale`.
+  void open() const;
   static int64_t free_bytes();
   int64_t used_bytes() const;
 
   fs::path folder_of(int64_t step) const;
   void begin_copy(int64_t step) const;  // makes that folder
-  // For what the host's ranks need of a copy that they go on from. It goes with `keep_only`.
+  // Where the host's ranks gather the blocks that they need to resume from the mirror. `keep_only` removes it.
   fs::path view_folder() const { return folder_ / "view"; }
   void begin_view() const;
   void keep_only(int64_t step) const;
@@ -50,19 +51,20 @@ class HostMirror {
   std::string id_;
 };
 
-// What the run's own folder says of the mirror. Only the launch that is named here has copies that count.
+// The record, in the run's folder, of which launch's mirror is current. Only copies with this `id` may be used.
 struct MirrorRecord {
   static std::optional<MirrorRecord> read(const fs::path& run_folder);
   void write(const fs::path& run_folder) const;
   static void remove(const fs::path& run_folder);
 
-  // A checkpoint needs these too. They never change, so they are written to the disk once, before the first record.
+  // A checkpoint that is rescued from the mirror needs the attachments too. They never change, so they are written to
+  // the disk once, before the first record.
   static void write_attachments(const fs::path& run_folder, const Attachments& attachments);
   static Attachments read_attachments(const fs::path& run_folder);
 
   std::string id;
   int64_t step = 0;                          // of the newest whole copy, or 0
-  int64_t saves_kept = recovery_saves_kept;  // for recovery, which the disk has room for
+  int64_t saves_kept = recovery_saves_kept;  // how many recovery saves the disk has room for
 };
 
 }  // namespace ballast::checkpoint

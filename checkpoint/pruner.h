@@ -7,7 +7,7 @@
 
 namespace ballast::checkpoint {
 
-// Whether the folder is what pruning has left of a checkpoint, for the sake of files that Ballast didn't write.
+// Whether the folder is a pruned checkpoint, which is still there only because it has files that Ballast didn't write.
 bool is_pruned(const fs::path& checkpoint);
 
 // Deletes the checkpoints that a run no longer keeps. It remembers those that it has read, so that a save costs the

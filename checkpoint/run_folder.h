@@ -10,9 +10,10 @@
 #include "checkpoint/manifest.h"
 #include "trainer/model/model_files.h"
 
+// A run's folder (output_dir): listing its checkpoints, and committing, pruning and moving them.
 namespace ballast::checkpoint {
 
-// The file in which a preference run keeps what its reference makes of the data.
+// The file in which a preference run keeps the reference model's scores of the data.
 constexpr const char* reference_scores_name = "reference-scores.jsonl";
 
 // N, if the path ends in checkpoint-N.
@@ -50,7 +51,7 @@ std::optional<Saved> read_saved(const fs::path& checkpoint, const std::string& r
 std::vector<Saved> whole_checkpoints(const fs::path& run_folder, const std::string& run_id,
                                      const std::function<void(const Damage&)>& on_damage = {});
 
-// The earliest of those with the lowest evaluation loss. Null if none was evaluated.
+// Returns the checkpoint with the lowest evaluation loss, and the earliest if several tie. Null if none was evaluated.
 const Saved* best_of(const std::vector<Saved>& saved);
 
 // What a checkpoint carries so that a copy of its folder is complete.
@@ -61,13 +62,13 @@ struct Attachments {
 
 // How long to wait for a shared file system.
 struct Patience {
-  double silent_writer_seconds = 6;  // until a writer on another host, which renews its lease each second, is dead
+  double silent_writer_seconds = 6;  // a writer on another host that renews no lease for this long is dead
   double silent_reader_seconds = 60;
   double late_shard_seconds = 60;
 };
 
-// Launches with one name follow each other by design. A later one takes over at once, even if the earlier is still
-// alive on a host that was cut off.
+// Says which launch may take a run's folder from which. Of two with the same name, the one with the higher `order`
+// takes over at once, even if the other is still alive on a host that was cut off.
 struct Lineage {
   std::string name;  // one word; empty for a launch that follows none
   int64_t order = 0;
@@ -100,7 +101,7 @@ class RunFolder {
   // commit that failed after its rename may be tried again.
   fs::path commit(const fs::path& staging, const Manifest& manifest, std::span<const std::string> receipts,
                   const Attachments& attachments);
-  // The same, for shards whose index has been built before.
+  // Commits as above, but with an index that is already built, such as one from the mirror.
   fs::path commit(const fs::path& staging, Index index, const Attachments& attachments);
 
   void abandon(const fs::path& staging);
@@ -118,7 +119,8 @@ class RunFolder {
   // step or later into previous-run-N, with a copy of the metrics.
   void go_back_to(const fs::path& checkpoint, int64_t step);
 
-  // Gives one of its checkpoints the result of the evaluation that it owed. Only the manifest changes, in one step.
+  // Adds the result of an evaluation to a checkpoint that was saved with `owes_evaluation`. Only the manifest changes,
+  // and atomically.
   void record_evaluation(const fs::path& checkpoint, const RunPosition& position);
 
   // Consolidates a checkpoint into final/, in place of the one that a shorter run left.

@@ -12,13 +12,13 @@ struct Start {
   bool is_chosen = false;  // by resume_from_checkpoint, rather than as output_dir's newest
 };
 
-// The newest whose files are all there.
+// Returns the newest checkpoint whose files are all there.
 std::optional<Start> newest_in(const fs::path& run_folder);
 
 // Empty for a run that starts at step 0. Changes nothing.
 std::optional<Start> find_start(const Config& config, bool fresh);
 
-// That of the run being resumed, if the config leaves it unset. Else 0.
+// Returns the global batch of the run being resumed, if the config sets none. Otherwise it returns 0.
 int64_t resumed_global_batch(const Config& config, bool fresh);
 
 // Refuses, with the differences, a launch that would change the run's result. `base_folder` holds the launch's model.

@@ -17,7 +17,8 @@ inline std::string_view name_of(Phase phase) {
   return names.at(static_cast<size_t>(phase));
 }
 
-// A stop waits this long for final/, which the next launch could write, but perhaps only after hours in a queue.
+// How long a stop waits for final/ to be written. The next launch could write it, but perhaps only after hours in a
+// queue.
 constexpr double seconds_for_result = 5;
 
 struct Activity {
@@ -25,11 +26,11 @@ struct Activity {
   std::atomic<int64_t> step = 0;  // the last that is done
   std::atomic<int64_t> total_steps = 0;
   std::atomic<int64_t> collectives = 0;       // issued, in the order that all ranks share
-  std::atomic<int64_t> node_collectives = 0;  // within its node, of which one with a single rank has none
+  std::atomic<int64_t> node_collectives = 0;  // issued within its node; 0 if the node has one rank
   std::atomic<int64_t> work = 0;              // grows whenever something else gets done
   std::atomic<double> save_seconds = 0;       // of the last save
   std::atomic<double> planned_step_seconds = 0;
-  std::atomic<bool> heeds_stops = false;  // until then, a signal may simply end the process
+  std::atomic<bool> heeds_stops = false;  // until this is set, a stop signal may simply end the process
 };
 
 inline Activity activity;

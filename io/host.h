@@ -14,7 +14,7 @@ inline std::string host_name() {
   return name[0] != '\0' ? name.data() : "unknown";
 }
 
-// Of the environment. Empty if it is unset.
+// Returns an environment variable, or "" if it is unset.
 inline std::string variable(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? value : "";

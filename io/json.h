@@ -15,10 +15,10 @@ using Json = nlohmann::ordered_json;
 // `origin` and gives the line. Nesting deeper than 128 is refused.
 Json parse_json(std::string_view text, std::string_view origin);
 
-// The same, for records of data. An integer beyond 64 bits becomes a binary value that holds its digits.
+// Like parse_json, for records of data. An integer beyond 64 bits becomes a binary value that holds its digits.
 Json parse_record_json(std::string_view text, std::string_view origin);
 
-// As JSON text, also if it is such a long integer.
+// Returns the value as JSON text. It also takes the binary value that parse_record_json makes of a long integer.
 std::string written(const Json& value);
 
 // A file that must hold one JSON object.

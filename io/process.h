@@ -26,7 +26,7 @@ inline Words operator+(Words first, const Words& second) {
 struct Invocation {
   Words words;
   Environment environment = own_environment();
-  bool blocks_signals = false;  // as a child, so that one which is sent to a whole job doesn't end it
+  bool blocks_signals = false;  // so that a signal which is sent to the whole job doesn't end the child
 };
 
 // Replaces this process.

@@ -7,7 +7,7 @@ namespace ballast {
 
 struct Command {
   Syntax syntax;
-  ExitStatus (*run)(const Arguments& arguments);  // null for one that the rank program runs
+  ExitStatus (*run)(const Arguments& arguments);  // null for a command that ballast-rank runs
 };
 
 std::vector<Command> all_commands();

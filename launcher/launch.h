@@ -7,11 +7,12 @@ namespace ballast {
 
 ExitStatus launch(const Arguments& arguments);
 
-// `ballast train` becomes the rank program. Started bare beside several GPUs, it launches a rank for each.
+// `ballast train` replaces this process with the rank program. If it was started with no launcher on a machine with
+// several GPUs, it launches a rank for each instead.
 ExitStatus train(const std::vector<std::string>& words);
 
-// For `train` and `doctor`. The rank program reads its own options, so that a mistake in them is shown once and not by
-// every rank.
+// Replaces this process with ballast-rank, for `train`, `doctor` and `generate`. That program reads its own options, so
+// that a mistake in them is shown once and not by every rank.
 [[noreturn]] void become_rank_program(const std::string& command, const std::vector<std::string>& words);
 
 }  // namespace ballast

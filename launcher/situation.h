@@ -3,8 +3,9 @@
 #include "io/run/run_state.h"
 #include "slurm/control.h"
 
-// What is true of a run now. Its record alone may be the last word of a process that has since died, and its claims
-// alone may be silent only because the file system is slow. So Slurm is asked too.
+// Works out where a run stands now, from its recorded state, the claims on its folder, and Slurm. No one source is
+// enough: the state may be the last word of a process that has since died, and the claims may be silent only because
+// the file system is slow.
 namespace ballast {
 
 inline slurm::JobId job_of(const RunState& state) { return {state.slurm_job, state.slurm_cluster}; }
@@ -30,7 +31,7 @@ struct Situation {
   bool is_in_queue = false;   // Slurm lists a job that has the run, or may come back to it
   bool is_silent = false;     // that job seems well to Slurm, but nothing is heard from it
   bool may_cancel = false;    // that job isn't a user's own script, which may have gone on to other work
-  std::string name;           // of the state
+  std::string name;           // the state to show the user, such as "queued" or "interrupted"
   std::string note;           // what the name leaves unexplained
 };
 

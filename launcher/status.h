@@ -4,7 +4,7 @@
 #include "io/json.h"
 #include "launcher/common/command_line.h"
 
-// Both work from any host that sees the run's folder, however the run was started.
+// `ballast status` and `ballast stop`. Both work from any host that sees the run's folder, however the run was started.
 namespace ballast {
 
 // What `ballast status --json` prints. Throws InputError unless `path` holds a run.

@@ -15,7 +15,7 @@ struct Node {
   int group = 0;  // the component of a heterogeneous job
   int cpus = 1;
   int tasks = 0;          // that the job asked for; 0 if it left them open
-  std::string other_job;  // that holds it, as "17" or "17+1"; empty for a node of the job at hand
+  std::string other_job;  // the job that holds it, as "17" or "17+1"; empty if that is this process's job
 
   bool operator==(const Node&) const = default;
 };
@@ -25,8 +25,8 @@ struct Allocation {
   // Whether this process runs in a job's script or shell, and not as a task or a rank.
   static bool is_at_hand_as_whole();
 
-  // For srun: a step with all that the job has on some nodes of one component, which doesn't wait for any other
-  // as long as `overlaps` is set.
+  // Returns srun's options for a step that gets all that the job has on the `used` nodes, which are of one component.
+  // With `overlaps`, the step doesn't wait for other steps.
   Words step_options(std::span<const Node> used) const;
   Words one_task_on(const Node& node) const;
   // How many GPUs the job has on a node. 0 while Slurm can't be asked.
@@ -41,13 +41,15 @@ struct Allocation {
   bool overlaps = true;
 };
 
-// For an srun whose words give the layout: without the variables that describe another.
+// This process's environment, for an srun whose arguments give the step's layout. It leaves out Slurm's variables that
+// describe another layout.
 Environment step_environment();
 
 // An srun that starts one task on a node, within the job that holds it. Its other options and the command follow.
 Invocation srun_on(const Allocation& own, const Node& node);
 
-// For an sbatch, which would pass the limits and the identity of this job on to the new one.
+// This process's environment without the job's variables. sbatch would otherwise pass this job's limits and identity on
+// to a new job.
 Environment environment_without_job();
 
 // How many tasks the srun that started this process has, and which this is. One, if srun didn't start it or mpirun did:

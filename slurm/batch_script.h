@@ -9,7 +9,7 @@
 
 namespace ballast::slurm {
 
-// sbatch's, by their long names. "true" is one without a value, and "false" none.
+// sbatch's options, by their long names. "true" gives an option with no value, and "false" leaves the option out.
 using Options = std::map<std::string, std::string>;
 
 struct BatchScript {

@@ -58,7 +58,7 @@ std::map<std::string, NodeStatus> query_nodes(const std::vector<std::string>& na
 // The settings that `scontrol show WHAT...` prints as NAME=VALUE. Empty if Slurm can't be asked.
 std::map<std::string, std::string> show(const Words& what);
 
-// Of the smallest node in a partition, or in any if it is "". Empty if Slurm can't be asked.
+// The CPU count of the smallest node in a partition, or in any partition if it is "". Empty if Slurm can't be asked.
 std::optional<int> fewest_cpus(const std::string& partition);
 
 }  // namespace ballast::slurm

@@ -25,9 +25,9 @@ struct JobPart {
 
 enum class Fate {
   running,
-  warned,    // of pre-emption; or it has only been suspended for one
+  warned,    // Slurm has warned of pre-emption, or has only suspended the job for one
   requeued,  // as a whole
-  broken,    // by the loss of a node: it has ended, or only some parts have been requeued, which then never start
+  broken,    // a node was lost: the job has ended, or only some parts were requeued, and those never start
   preempted,
   out_of_time,
   crashed,  // its script has died
@@ -40,21 +40,21 @@ struct JobStatus {
   bool is_running() const { return any(&JobPart::is_running); }
   bool is_listed() const { return any(&JobPart::is_listed); }
   bool runs_on(const std::string& node) const;
-  // It holds nodes, but the one that ran its script is gone.
+  // Whether the job still holds nodes, though the node that ran its script is gone.
   bool is_headless() const;
-  // Some parts wait for others that have ended.
+  // Whether some parts wait in the queue while others have ended.
   bool is_torn() const;
-  // Of the run of the job that began after this many requeues.
+  // What has become of the job since the start that followed this many requeues.
   Fate fate(int64_t requeues) const;
 
-  std::vector<JobPart> parts;  // the one with the script is first, and the rest of the members are of that one
+  std::vector<JobPart> parts;  // the first runs the script; `user` to `is_batch` describe that part
   std::string user;
   std::string name;
   std::string script;
   std::string batch_host;
   bool is_batch = false;
   int64_t preempted_at = 0;  // of any part, by Slurm's clock; also if that only suspended it
-  int64_t ends_at = 0;       // which a grace time brings forward, and `seconds_left` doesn't show
+  int64_t ends_at = 0;       // a grace time brings this forward, but doesn't change `seconds_left`
   std::optional<double> seconds_left;
 };
 

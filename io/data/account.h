@@ -7,6 +7,8 @@
 
 #include "io/rules.h"
 
+// Collects what reading a data set left out, corrected or couldn't find, for the report on the prepared data. Each
+// record gets an Account, and a Ledger adds them up.
 namespace ballast {
 
 // What the user should be told about the reading of one record.
@@ -18,14 +20,15 @@ class Account {
   // The report goes on with how many records it applies to: "The format leaves out `input`" + " in 3 records".
   void remark(std::string text) { remarks_.try_emplace(std::move(text)); }
 
-  // Whether to apply a correction that the first release lacked. A run that began without it goes on without it, and
-  // is told that a fresh run would `behave` so.
+  // Returns whether to apply a correction that the first release lacked. A run that began under that release's rules
+  // goes on without the correction, and its report says "A fresh run would " + `behave`.
   bool corrects(std::string_view behave);
 
-  // Throws an InputError, but for a run that began when such a record was accepted.
+  // Throws an InputError. A run under the first release's rules, which accepted such records, gets only a remark.
   void refuse(const std::string& problem);
 
-  // These tell whether the record has the field that a setting names. One record that has it is enough.
+  // These note that the record has, or lacks, the field that a setting names. The Ledger refuses the setting, with
+  // `problem`, only if no record has the field.
   void find(std::string_view setting) { absences_[std::string(setting)].clear(); }
   void miss(std::string_view setting, const std::string& problem) {
     absences_.try_emplace(std::string(setting), problem);

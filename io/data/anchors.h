@@ -7,6 +7,7 @@
 #include "io/data/chat_format.h"
 #include "io/data/conversation.h"
 
+// Locates messages in the text that a chat template has rendered, so that the right tokens can be trained.
 namespace ballast {
 
 // Where the parts of one message stand in a conversation's text, in bytes.

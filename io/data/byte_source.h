@@ -13,7 +13,7 @@ class ByteSource {
 
   // Returns how many bytes it gave, which is 0 only at the end.
   virtual size_t read(std::span<char> into) = 0;
-  // Of the input behind it, which may be compressed.
+  // How much of the underlying input has been read. For a compressed file, it counts compressed bytes.
   virtual int64_t bytes_read() const = 0;
 };
 

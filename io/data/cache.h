@@ -44,7 +44,8 @@ class CacheWriter {
   Fingerprint fingerprint_;
 };
 
-// The tokens are too many for every rank to read at the start, so most check only the `layout`.
+// How much of the cache to verify. The tokens are too many for every rank to read at the start, so most ranks check
+// only the `layout`.
 enum class CacheCheck { layout, whole };
 
 // Maps what a CacheWriter wrote. Empty if the folder is missing, or a file in it is missing or damaged.

@@ -17,7 +17,7 @@ struct Conversation {
 
 Conversation read_conversation(Fields& record, const DatasetConfig& dataset, const Roles& roles, Account& account);
 
-// Gives a conversation that has no system turn this one, unless it is empty.
+// Gives the conversation a system turn with `text`, unless it starts with one or `text` is empty.
 void add_default_system(Conversation& conversation, const std::string& text);
 
 inline bool holds_conversations(const DatasetConfig& dataset) {

@@ -5,7 +5,8 @@
 
 namespace ballast {
 
-// Tells the account of each part of a conversation that the template leaves out, and refuses one that is to be trained.
+// Remarks in `account` on each part of a conversation that the template leaves out. Refuses the record if such a part
+// is to be trained.
 void audit_conversation(Conversation conversation, const DatasetConfig& dataset, const Roles& roles,
                         const ChatFormat& format, Account& account);
 

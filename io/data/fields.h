@@ -20,7 +20,8 @@ class Fields {
   // Refuses a record that has no such field.
   Json& take_required(std::string_view name, std::string_view remedy);
 
-  // The field `name` that `setting` gives, or the `usual` one if that is empty. Some record must have an unusual one.
+  // Takes the field `name`, which the config's `setting` gives, or the field `usual` if `name` is empty. If `name`
+  // isn't the usual one and no record has it, the data set is refused.
   Json* take_named(std::string_view setting, std::string_view name, std::string_view usual);
 
   const Json& record() const { return record_; }
@@ -41,10 +42,11 @@ void seek_field(const Json& object, std::string_view kind, std::string_view sett
 // Whether it is more than nulls, blanks and empty lists.
 bool holds_something(const Json& value);
 
-// Tables store nested values as JSON in a string.
+// If `value` is a string, parses it as JSON in place. Tables store nested values in that way.
 void unpack(Json& value, std::string_view name);
 
-// Only the first release rounded long integers, at any depth, and this does so for the runs that it began.
+// Leaves integers beyond 64 bits as they are, except in a run under the first release's rules. That release rounded
+// them, at any depth, so this rounds them too.
 void keep_digits(Json& value, Account& account);
 
 // Takes the text out of a field. Null is empty, because that is how a table's empty cell arrives.

@@ -10,7 +10,7 @@ namespace ballast {
 std::vector<Encoder> encoders_for(const std::vector<DatasetConfig>& datasets, const DataConfig& data,
                                   const fs::path& model_folder, int64_t vocab_size);
 
-// Adds all that decides what those encoders give, but for the records themselves.
+// Adds to `key` everything that decides the output of the data's encoders, except the records themselves.
 void add_formats(Fingerprint& key, const DataConfig& data, const fs::path& model_folder);
 
 // Checks `eot_tokens`, `train_on_eot` and `chat_template_kwargs`. Returns the report's lines on those that have no

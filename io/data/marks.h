@@ -35,7 +35,8 @@ struct Marks {
 // Whether other trainers' data uses this key for a mark.
 bool is_mark(std::string_view key);
 
-// What the marks of a turn or a part say. `own_key` is a further one, or empty. A mark against training wins.
+// Returns whether a turn or a part is marked for training or against it, or nothing if it has no mark. `own_key`,
+// unless it is empty, is read as a mark beside the usual keys. A mark against training wins.
 std::optional<bool> mark_of(const Json& object, std::string_view own_key, Account& account);
 
 // The parts into which Axolotl's list of `begin_offset`, `end_offset` and `train` cuts a message's content.

@@ -28,7 +28,8 @@ bool holds_marks(std::string_view field, const DatasetConfig& dataset);
 // A table gives each object the members of all the others, as nulls. This takes them out again, at any depth.
 void remove_null_members(Json& value, Account& account);
 
-// The key that the config names, unless it names none and a ShareGPT record or turn has one of its `own`.
+// Returns the key that the data set's `setting` names. For ShareGPT data with that setting at its default, the first of
+// ShareGPT's `own` keys that the object has is used instead.
 std::string key_in(const Json& object, const DatasetConfig& dataset, std::string DatasetConfig::* setting,
                    std::initializer_list<const char*> own);
 
@@ -39,7 +40,7 @@ constexpr std::array reasoning_fields = {"reasoning_content", "reasoning", "thin
 constexpr std::string_view think_open = "<think>";
 constexpr std::string_view think_close = "</think>";
 
-// What lies between the tags of reasoning, where some templates cut a text. Blank stretches aren't listed.
+// Splits a text at each <think> and </think>, where some templates cut it. Blank stretches aren't listed.
 std::vector<jinja::Span> stretches_of(std::string_view text);
 
 }  // namespace ballast

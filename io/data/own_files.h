@@ -6,10 +6,10 @@
 // user's own files in the same folders still are.
 namespace ballast {
 
-// Passes over what any run wrote, any consolidated model, and any prepared data.
+// Returns a filter that skips what any run wrote, any consolidated model, and any prepared data.
 Skip own_files();
 
-// The same, but only directly within these folders.
+// Like own_files, but it skips only entries that lie directly in one of `folders`, or in its logs/.
 Skip own_files_in(std::vector<fs::path> folders);
 
 }  // namespace ballast

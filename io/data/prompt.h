@@ -12,7 +12,7 @@ namespace ballast {
 std::vector<int32_t> prompt_ids(const std::string& text, bool raw, const DataConfig& data, const fs::path& model_folder,
                                 const Tokenizer& tokenizer, int64_t vocab_size);
 
-// Those at which transformers' generate stops.
+// The ids of the tokens at which transformers' generate stops.
 std::vector<int32_t> stop_ids(const fs::path& model_folder);
 
 }  // namespace ballast

@@ -6,6 +6,7 @@
 #include "io/config/config.h"
 #include "io/json.h"
 
+// Guesses a data set's type from its first records, for `ballast init`.
 namespace ballast {
 
 struct FirstRecords {

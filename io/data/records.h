@@ -48,7 +48,7 @@ class RecordReader {
   // Roughly how much of the file on disk lies behind.
   virtual int64_t bytes_read() const = 0;
 
-  // In place of reading them.
+  // Counts the records. Call it in place of `next`, as it may use them up.
   virtual int64_t count_records();
 };
 
@@ -63,7 +63,7 @@ std::unique_ptr<RecordReader> open_json(const DataFile& file);
 std::unique_ptr<RecordReader> open_csv(const DataFile& file);
 std::unique_ptr<RecordReader> open_columnar(const DataFile& file);  // Parquet or Arrow
 
-// What they share. All are thread-safe.
+// Helpers that those readers share. All are thread-safe.
 Json parse_record(const RawRecord& record);
 void parse_list_columns(Json& row, const std::vector<std::string>& columns);
 void require_utf8(std::string_view text);

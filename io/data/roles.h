@@ -27,7 +27,8 @@ class Roles {
   bool is_trained(const std::string& role) const { return trained_.contains(role); }
   bool trains_only_answers() const { return trained_.size() == 1 && is_trained("assistant"); }
 
-  // Has the data refused if no turn has a role of roles_to_train that looks like a misspelt "assistant".
+  // Guards against a misspelt "assistant" in roles_to_train. It notes in `account` whether a turn has such a role, so
+  // that the data set is refused if no turn in any record does.
   void seek_trained(const Json& messages, Account& account) const;
 
   // Whether it is neither usual nor trained, and so may be misspelt.

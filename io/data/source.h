@@ -29,14 +29,15 @@ struct Source {
   std::string remarks;  // lines for the report, on files that were left out or mixed
   std::optional<Sampling> sampling;
 
-  // Adds all that decides the records, but not where the files are. Returns the files' hashes, by path.
+  // Adds to `key` everything that decides the records, except where the files are. Returns the files' hashes, by path.
   std::map<std::string, std::string> add_to(Fingerprint& key) const;
 };
 
 // Finds the files, on disk or on the hub. `usual_split` is for a data set that names none.
 Source find_source(const DatasetConfig& dataset, const std::string& usual_split, hub::Lookup lookup);
 
-// Those of `datasets`, and then those of `test_datasets`. `output_dir` matters only under the first release's rules.
+// Returns the sources of `datasets`, and then those of `test_datasets`. `output_dir` matters only under the first
+// release's rules.
 std::vector<Source> find_sources(const DataConfig& data, hub::Lookup lookup, const fs::path& output_dir = {});
 
 }  // namespace ballast

@@ -21,7 +21,7 @@ class TurnEnds {
   // Whether turns that aren't trained must be located too.
   bool needs_all_turns() const { return on_eos_ == TrainOnEos::all || on_eot_ == TrainOnEos::all; }
 
-  // Whether the two settings differ, and each can have the EOS token trained.
+  // Whether train_on_eos and train_on_eot differ, and both apply to the EOS token.
   bool both_decide_eos() const { return eos_is_eot_ && on_eos_ != on_eot_; }
 
   // The trained turns, and the trained ends of any turns.

@@ -9,7 +9,7 @@
 // What a config's `special_tokens` and `tokens` do to the model's tokenizer.
 namespace ballast {
 
-// The tokens that it didn't have, by the ids that they get.
+// Returns the tokens that `changes` add to the model's tokenizer, by the ids that they get.
 std::map<int32_t, std::string> new_tokens(const TokenChanges& changes, const fs::path& model_folder);
 
 // By name, the files that a result needs in place of the folder's own, so that it tokenises, formats and stops as it

@@ -26,7 +26,8 @@ struct Response {
   std::string header(const std::string& name) const;  // empty if absent
   std::optional<int64_t> number(const std::string& name) const;
   std::optional<int64_t> seconds_to_wait() const;  // if the server names a time
-  // What follows the "?" in the address of the next page. Empty if that has none; nothing if this page is the last.
+  // Returns what follows the "?" in the address of the next page: "" if that address has no query, and nothing if this
+  // page is the last.
   std::optional<std::string> next_query() const;
 };
 

@@ -13,7 +13,7 @@ enum class Parts { config, tokenizer, weights };
 // hub, whose missing `parts` are downloaded into the standard cache. An empty `revision` means main.
 fs::path model_folder(const std::string& model, const std::string& revision, Parts parts);
 
-// The same for a PEFT adapter: adapter_config.json, and adapter_model.safetensors or else adapter_model.bin.
+// Like model_folder, for a PEFT adapter: adapter_config.json, and adapter_model.safetensors or else adapter_model.bin.
 fs::path adapter_folder(const std::string& adapter);
 
 }  // namespace ballast::hub

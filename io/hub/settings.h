@@ -18,7 +18,8 @@ struct Settings {
   double stall_seconds;
 };
 
-// Empty if there is none. It is kept out of Settings, so that only the code that sends it holds it.
+// Returns the user's token for the hub, or "". It is kept out of Settings, so that only the code that sends it holds
+// it.
 std::string read_token();
 
 }  // namespace ballast::hub

@@ -23,10 +23,11 @@ struct Builtin {
   Value operator()(Context& context, Value self, const Arguments& arguments) const;
 };
 
-const Builtin* find_builtin(std::span<const Builtin> table, std::string_view name);  // null if unknown, as are these
+// Each find_ function returns null, or an absent Value, for a name that it doesn't know.
+const Builtin* find_builtin(std::span<const Builtin> table, std::string_view name);
 const Builtin* find_filter(std::string_view name);
 const Builtin* find_test(std::string_view name);
-Value find_method(Context& context, Value self, std::string_view name);  // absent if unknown, as is this
+Value find_method(Context& context, Value self, std::string_view name);
 Value find_global(Context& context, std::string_view name);
 
 Value as_function(Context& context, const Builtin& builtin, Value self);
@@ -39,7 +40,7 @@ struct Namespace final : Object {
   Builder<Entry> entries;
 };
 
-// Shared by a filter or a test, and a method. Each takes `self` as text.
+// The string functions that a filter or a test shares with a method. Each takes `self` as text.
 namespace strings {
 Value strip(const Call& call);
 Value replace(const Call& call);

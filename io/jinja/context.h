@@ -58,7 +58,7 @@ class Context {
   Value tuple(std::initializer_list<Value> items);
   Value generator(Items items) { return Value::object(make<Generator>(items)); }
 
-  // The bytes of both. Adding to the same text again and again takes linear time and memory.
+  // Returns `left` followed by `right`. Adding to the same text again and again takes linear time and memory.
   std::string_view joined(std::string_view left, std::string_view right);
 
  private:

@@ -7,6 +7,7 @@
 #include "io/jinja/builtins.h"
 #include "io/jinja/operators.h"
 
+// The syntax tree of a template, and the parser that builds it.
 namespace ballast::jinja {
 
 // The kinds of node, each with its children.

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-// The message of an InputError from here follows the file's name.
+// Opens Parquet and Arrow files. An InputError from here doesn't name the file: the caller puts the name before it.
 namespace ballast {
 
 template <typename T>

@@ -18,7 +18,8 @@ std::string_view name_of(Stage stage);
 inline bool is_over(Stage stage) { return stage >= Stage::stopped; }
 
 struct Restart {
-  static constexpr int64_t unknown = -2;  // as release 0.1.0 left it
+  // These two are special values of `steps_repeated`. Release 0.1.0 didn't record it, so its restarts are `unknown`.
+  static constexpr int64_t unknown = -2;
   static constexpr int64_t pending = -1;  // until the next launch starts
 
   std::string time;  // UTC
@@ -51,7 +52,7 @@ struct Roster {
 
   std::vector<RunJob> jobs;
   std::vector<int64_t> wanted;  // of each group: cluster.nodes, less what has been cancelled or given back
-  bool was_cut_down = false;    // by somebody's scancel
+  bool was_cut_down = false;    // somebody has cancelled one of the run's jobs
   bool has_spanned = false;     // ranks in several jobs have reached each other
   bool keeps_to_one_job = false;
   double seconds_to_stop = 0;  // as the leader has measured it
@@ -65,7 +66,8 @@ struct RunState {
   void write(const fs::path& run_folder) const;
 
   void add_restart(std::string cause, bool is_failure);
-  // For a launch that starts from this step: tells the latest restarts what they have cost.
+  // Call it when a launch starts from `saved_step`. It fills in `steps_repeated` of the restarts that are still
+  // pending.
   void go_on_from(int64_t saved_step);
 
   Stage stage = Stage::unknown;
@@ -82,7 +84,7 @@ struct RunState {
   std::vector<std::string> hosts;
   std::vector<Restart> restarts;
   int64_t failures = 0;                       // since the user last started the run
-  int64_t idle_jobs = 0;                      // in a row, that were requeued with no new checkpoint
+  int64_t idle_jobs = 0;                      // jobs in a row that were requeued with no new checkpoint
   std::vector<std::string> sbatch_arguments;  // what a follow-up job needs besides its script
   std::string error;
   Roster roster;
@@ -92,8 +94,8 @@ void request_stop(const fs::path& run_folder);
 bool is_stop_requested(const fs::path& run_folder);
 void withdraw_stop_request(const fs::path& run_folder);
 
-// While this is set, ranks that are told to stop may leave their state in the mirror, for the next launch to go on
-// from.
+// The supervisor sets this flag, in the run's folder, for a change of hosts. While it is set, ranks that are told to
+// stop may leave their state in the mirror, for the next launch, and needn't save it to the disk.
 void allow_relay(const fs::path& run_folder, bool is_allowed);
 bool is_relay_allowed(const fs::path& run_folder);
 

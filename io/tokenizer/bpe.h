@@ -21,7 +21,8 @@ class Bpe {
     };
     std::vector<Symbol> symbols;
     std::vector<uint64_t> queue;
-    // If set, it is called whenever the tokens have grown, and may empty them. A long run is then merged in parts.
+    // If set, it is called whenever the encoder has appended tokens, and may empty that list. A long run of symbols is
+    // then merged in parts, and not all at once.
     std::function<void()> on_tokens;
     std::optional<int32_t> next_id;  // the token that followed the last such part, when it was merged
   };

@@ -14,6 +14,7 @@ namespace ballast {
 struct TokenChanges;
 }
 
+// Reads a tokenizer's files into a Description, from which a Tokenizer is built.
 namespace ballast::tokenizer {
 
 // The special tokens that every tokenizer of transformers has a name for.
@@ -76,7 +77,8 @@ std::string with_added_tokens(const fs::path& file, std::string_view list);
 // The folder's tokenizer, with the changes that transformers 5 makes to it, and then those of the config.
 Description read_model_folder(const fs::path& folder, const TokenChanges& changes);
 
-// By name, the files that turn the folder that `description` was read from into one that needs no changes.
+// Returns, by name, the files to replace in the folder that `description` was read from, so that the folder gives this
+// tokenizer without the config's changes.
 std::map<std::string, std::string> changed_files(const Description& description,
                                                  const std::map<int32_t, AddedToken>& added);
 

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+// Text on its way through the tokenizer. Each byte remembers where in the original text it came from, so that tokens
+// get their offsets even after normalisation.
 namespace ballast::tokenizer {
 
 // The bytes of the original text that something stands for.
@@ -34,7 +36,8 @@ struct Piece {
   Origin origin() const { return origin(0, text.size()); }
 };
 
-// The ids depend only on which bytes stand for the first character.
+// Which bytes get an origin. Offsets need `all`. The ids alone depend only on which bytes stand for the text's first
+// character.
 enum class Tracing { all, first_character };
 
 // Throws InputError unless the text is UTF-8 of a size that fits.

@@ -34,14 +34,14 @@ class Tokenizer {
   // Gives the ids that transformers' AutoTokenizer gives, which also reads the files beside tokenizer.json.
   // Without that file, it reads tokenizer.model, or vocab.json and merges.txt.
   static Tokenizer of_model(const fs::path& folder);
-  // The same, after a config's `special_tokens` and `tokens`.
+  // Also applies a config's `special_tokens` and `tokens`.
   static Tokenizer of_model(const fs::path& folder, const TokenChanges& changes);
 
   // Throws InputError if `text` isn't UTF-8.
   std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
 
-  // The same ids, passed on a few thousand at a time, for a text whose tokens would take too much memory. In place of
-  // its offsets, a token has only this: its `end` is 0 if the post-processor added it.
+  // Gives the ids of `encode` to `take`, a few thousand at a time, for a text whose tokens would take too much memory.
+  // The tokens have no offsets, except that `end` is 0 in a token that the post-processor added.
   using TokenSink = std::function<void(std::span<const Token>)>;
   void encode_in_parts(std::string_view text, bool add_special_tokens, const TokenSink& take) const;
 
@@ -57,7 +57,8 @@ class Tokenizer {
   const std::map<std::string, std::string>& named_tokens() const;  // such as eos_token
   std::optional<int32_t> id_of_named(const std::string& name) const;
   const std::map<int32_t, std::string>& new_tokens() const;  // those that only the changes gave it
-  std::map<std::string, std::string> changed_files() const;  // by name; with them, its folder needs no changes
+  // By name, the files to replace in the model's folder, so that it gives this tokenizer without the config's changes.
+  std::map<std::string, std::string> changed_files() const;
 
  private:
   struct Pipeline;

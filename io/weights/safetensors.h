@@ -38,7 +38,8 @@ class WeightFiles {
   // Changes with the names, shapes, types and sampled contents, but not with the files' place, times, division or
   // format: a tied tensor's second name, which safetensors can't hold, is left out. Reads a few KiB of each tensor.
   std::string fingerprint() const;
-  // By name, a hash of all the bytes of each of those tensors. Several processes may each take one of the `shares`.
+  // Returns, by name, a hash of all the bytes of each stored tensor except an alias. Several processes may each take
+  // one of the `shares`.
   std::map<std::string, std::string> checksums(int share = 0, int shares = 1) const;
 
  private:

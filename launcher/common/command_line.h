@@ -51,7 +51,7 @@ class Arguments {
   const std::string& operand(size_t index = 0) const { return operands_.at(index); }
   bool has(const std::string& option) const { return values_.contains(option); }
   std::optional<std::string> text(const std::string& option) const;
-  std::optional<int> count(const std::string& option) const;  // from 1
+  std::optional<int> count(const std::string& option) const;  // throws InputError unless it is 1 to 65536
   Auto<DeviceKind> device() const;
   ConfigSource config_source() const;
 

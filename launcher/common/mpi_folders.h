@@ -9,7 +9,7 @@
 // is given folders of Ballast's own, which a later run can remove.
 namespace ballast {
 
-// For a rank, from before MPI starts until after it has ended.
+// A rank's folder for MPI's files. The rank keeps it from before MPI starts until after MPI has ended.
 class RankFolder {
  public:
   RankFolder();
@@ -18,7 +18,7 @@ class RankFolder {
   std::optional<TemporaryFolder> folder_;
 };
 
-// For a run of mpirun, whose TMPDIR it becomes.
+// The folder for one run of mpirun. The constructor makes it the TMPDIR of `environment`.
 class MpirunFolder {
  public:
   explicit MpirunFolder(Environment& environment);
@@ -29,10 +29,10 @@ class MpirunFolder {
   TemporaryFolder folder_;
 };
 
-// For what that mpirun starts: gives back the user's own TMPDIR.
+// Restores the user's own TMPDIR in a process that mpirun has started with an MpirunFolder.
 void leave_mpirun_folder();
 
-// Removes such folders of this host's dead processes.
+// Removes the temporary folders that Ballast's dead processes have left on this host.
 void remove_mpi_leftovers();
 
 }  // namespace ballast

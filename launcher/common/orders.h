@@ -13,13 +13,13 @@
 namespace ballast::orders {
 
 inline constexpr const char* variable_name = "BALLAST_ORDERS";
-// mpirun passes the ranks' orders through its agent, so that has its own in another variable.
+// mpirun's agent (helper::node_shell) passes the ranks' orders on, so its own orders need another variable.
 inline constexpr const char* node_shell_variable = "NODE_SHELL_ORDERS_OF_BALLAST";
 
 struct ForRank {
-  int64_t launch = 0;  // grows with each that the run's supervisors make
+  int64_t launch = 0;  // a later launch of the run has a higher number
   std::string config_name;
-  std::string mirror_id;  // if the launch goes on from that mirror's copy of this step
+  std::string mirror_id;  // set if the launch resumes from the mirror, at `mirror_step`
   int64_t mirror_step = 0;
 };
 
@@ -33,13 +33,13 @@ struct ForShepherd {
 
 // For the agent by which mpirun starts its daemons with srun.
 struct ForNodeShell {
-  std::map<std::string, std::string> other_jobs;  // that hold the nodes which aren't this job's
+  std::map<std::string, std::string> other_jobs;  // by node: the job that holds it, if not this one
   bool overlaps = true;
 };
 
 struct ForProbe {
-  std::string mark;         // a file in the run's folder
-  Environment environment;  // that the ranks will have, and that may hide GPUs
+  std::string mark;         // a file in the run's folder, which the probe must be able to see
+  Environment environment;  // the ranks' variables, which may hide GPUs from them
   std::string run_folder;
   std::string mirror_id;  // of the launch whose copies may yet be rescued
   std::vector<reports::Identity> leftovers;
@@ -48,13 +48,13 @@ struct ForProbe {
 struct ForMirror {
   std::string run_folder;
   std::string id;
-  int64_t step = 0;  // of which these files are written into the folder `staging`
+  int64_t step = 0;  // the step whose `files` the helper writes into `staging`
   std::vector<std::string> files;
   std::string staging;
   bool removes = false;
 };
 
-// All that it takes to pass a run on from its batch job.
+// What a watchdog, or the supervisor itself, needs to hand the run over to the next batch job.
 struct ForWatchdog {
   std::string run_folder;
   std::string job;
@@ -64,7 +64,7 @@ struct ForWatchdog {
   std::vector<std::vector<std::string>> nodes_of_groups;  // only of a heterogeneous job
 };
 
-// On a watchdog's stdin. Any other byte says that the supervisor is alive.
+// The supervisor writes this to a watchdog's stdin to dismiss it. Any other byte says that the supervisor is alive.
 inline constexpr char farewell = '.';
 
 template <typename Orders>

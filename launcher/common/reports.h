@@ -24,7 +24,7 @@ constexpr std::string_view roll_call = "sees these GPUs: ";
 // A process of some host: its id, and its start time, so that a later one with that id isn't taken for it.
 using Identity = std::pair<int, std::string>;
 
-// From a rank; and from a watchdog, to pass on a signal.
+// A rank's heartbeat, with a copy of its Activity (io/activity.h). A watchdog also sends one, to pass on a signal.
 struct Beat {
   Phase phase = Phase::starting;
   int64_t step = 0;
@@ -42,7 +42,8 @@ struct Message {
   std::string text;
 };
 
-// The first rank's word on how all have ended, after it has written summary.json; or any rank's on its own error.
+// How a launch ended. With `is_shared`, the first rank speaks for all ranks, after it has written summary.json.
+// Otherwise one rank reports an error of its own.
 struct Result {
   ExitStatus status = ExitStatus::done;
   std::string error;
@@ -104,7 +105,8 @@ struct Received {
 
 class Decoder {
  public:
-  // What a line completes. Text that isn't a report is the Output of rank -1. A launcher's label may precede the tag.
+  // Takes one line of srun's or mpirun's output, and returns the reports that it completes. Text that isn't a report
+  // becomes an Output of rank -1. The launcher may put a label before a report's tag.
   std::vector<Received> add(std::string_view line);
 
  private:

@@ -8,7 +8,7 @@ namespace ballast {
 // Each asks for a checkpoint and a stop.
 constexpr std::array stop_signals{SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 
-// SIG_BLOCK or SIG_UNBLOCK. One that is blocked before an exec waits for the next program's handler.
+// `how` is SIG_BLOCK or SIG_UNBLOCK. A signal that is blocked before an exec waits for the next program's handler.
 inline void mask_stop_signals(int how) {
   sigset_t signals;
   sigemptyset(&signals);

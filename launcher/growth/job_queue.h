@@ -8,8 +8,9 @@
 
 namespace ballast {
 
-// Keeps what a run holds and has queued in Slurm at what its roster wants, and never above that. It is for the holder
-// of the supervisor's claim, and records each change in the run's state at once.
+// Submits and cancels the Slurm jobs of a run that grows, so that together they ask for the nodes that the roster
+// wants, and never for more. Only the holder of the supervisor's claim may use it. It writes each change to the run's
+// state at once.
 class JobQueue {
  public:
   JobQueue(const Wish& wish, fs::path run_folder, RunState& state, std::string own_job = "");
@@ -21,14 +22,14 @@ class JobQueue {
   void top_up();
   std::string add(RunJob job, const Words& more_arguments = {});
 
-  // A job that is in use stays until `cancel_dismissed` finds that it no longer is.
+  // Marks a job for `cancel_dismissed`, which leaves it running for as long as it is in use.
   void dismiss(const std::string& id, std::string_view reason);
-  // The same, and no other job takes its place.
+  // Dismisses a job and lowers the count of nodes that the roster wants, so that no other job takes its place.
   void give_back(const std::string& id, std::string_view reason);
   bool is_dismissed(const std::string& id) const { return dismissed_.contains(id); }
   void cancel_dismissed();
 
-  // These five tell of the last review.
+  // These five answer from what Slurm said at the last `review`.
   const slurm::JobStatus& status_of(const std::string& id) const;
   bool is_running(const std::string& id) const { return status_of(id).is_running() && !is_dismissed(id); }
   Counts nodes_of(const RunJob& job) const;  // that it holds, or else asks for

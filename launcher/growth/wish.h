@@ -23,7 +23,8 @@ struct Wish {
   fs::path further_script(size_t group) const;
   Counts all_nodes() const;
 
-  // The job that fits the run alone: with as much of its group as Slurm gives it, or with the fewest nodes that fit.
+  // Both return a job that fits the run alone. The first asks for as much of its group as Slurm will give, and the
+  // smallest for the fewest nodes that fit.
   RunJob first_job() const;
   RunJob smallest_job() const;
   // Jobs for these nodes. They are small, as Slurm finds room for those sooner, but a large group has only a few.
@@ -43,7 +44,7 @@ bool covers(const Counts& nodes, const Counts& needed);
 // The groups in which a job has nodes, in the order of its components.
 std::vector<size_t> groups_in(const Counts& nodes);
 
-// What sbatch is given for `--name`. Empty if nothing is.
+// Returns the value of `--name=` among sbatch's arguments, or "" if it isn't there.
 std::string value_of(const Words& arguments, const std::string& name);
 
 }  // namespace ballast

@@ -21,8 +21,9 @@ struct Topology {
 // -1 if the system doesn't say.
 int numa_node_of(const std::string& pci_address, const fs::path& root = "/");
 
-// `homes` has, for each rank of the host, the NUMA node of its GPU, or -1. The ranks of a node divide its cores. If
-// some node has too few, all ranks divide all the cores. Empty if there are more ranks than cores.
+// Returns the CPUs for one of a host's ranks. `homes` has, for each rank, the NUMA node of its GPU, or -1. The ranks of
+// a NUMA node divide its cores. If some node has too few, all ranks divide all the cores. The result is empty if there
+// are more ranks than cores.
 std::vector<int> cpus_for(size_t rank, const std::vector<int>& homes, const Topology& topology);
 
 std::string describe_cpus(std::vector<int> cpus);  // "0-3,8"

@@ -2,7 +2,8 @@
 
 #include "launcher/common/orders.h"
 
-// What `ballast-helper` can be, on a job's hosts. Each returns its exit status.
+// The roles of `ballast-helper`, the small program that the supervisor starts on a job's hosts. Each function runs one
+// role, and returns the program's exit status.
 namespace ballast::helper {
 
 // Starts one rank, passes on its reports and output, and says how it ended. Being small and a process of its own, it
@@ -12,7 +13,8 @@ int shepherd(const orders::ForShepherd& orders);
 // Ends what earlier launches left on this host, and says what the host offers.
 int probe(const orders::ForProbe& orders);
 
-// Says what this host has of the run's mirror, after it has written some of that to the disk or removed it all.
+// Writes the ordered files of this host's mirror to the disk, or removes the mirror, if the orders say so. Then reports
+// which copies the host holds.
 int mirror(const orders::ForMirror& orders);
 
 // Passes the run on to another job if the supervisor or its node dies: Slurm would end the job, or under --no-kill

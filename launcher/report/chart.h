@@ -19,7 +19,8 @@ struct Mark {
   std::string text;
 };
 
-// A figure with an SVG plot from step 0 to `last_step`. Many points are drawn as the means of runs, over their ranges.
+// Returns a figure with an SVG plot from step 0 to `last_step`. Where there are more points than pixels, neighbours are
+// drawn as their mean, with a bar from the lowest to the highest.
 std::string chart(std::string_view title, const std::vector<Point>& points, int64_t last_step,
                   const std::vector<Mark>& marks);
 

@@ -5,7 +5,7 @@
 
 namespace ballast {
 
-// `ballast report`: a page with no script, and nothing to fetch.
+// `ballast report`: writes one HTML page about a run. The page has no script, and fetches nothing.
 ExitStatus report(const Arguments& arguments);
 
 }  // namespace ballast

@@ -5,8 +5,8 @@
 
 namespace ballast {
 
-// The frozen config and the batch scripts of one submission. They are named by what they hold, so that new ones leave
-// those of a queued job alone.
+// The frozen config and the batch scripts of one submission. Their names come from a checksum of their contents, so a
+// new submission doesn't overwrite the files of a job that is still queued.
 struct JobFiles {
   JobFiles(const Config& config, const std::vector<NodeGroup>& groups, const Sizing& sizing, double seconds_to_stop,
            const Environment& exports, bool grows);

@@ -14,8 +14,8 @@ struct Submission {
   Words arguments;
 };
 
-// Writes the job that `submit` wrote as `script` again, for only `counts` nodes of its groups. Throws if the script is
-// a user's own, or if the run doesn't fit so few.
+// `script` is a batch script that `submit` wrote. This writes another for the same run, which asks for only `counts`
+// nodes of its groups. Throws if the script is a user's own, or if the run doesn't fit so few.
 Submission write_smaller_job(const fs::path& script, const std::vector<int64_t>& counts, const std::string& job_name);
 
 }  // namespace ballast

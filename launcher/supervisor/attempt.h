@@ -15,7 +15,7 @@ class Attempt {
   std::optional<Verdict> listen();
 
   void ask_to_stop();
-  // Doesn't wait: the destructor does.
+  // Signals srun or mpirun to end. Only the destructor waits for it.
   void terminate() { step_->process().terminate(); }
   bool is_gone();
 

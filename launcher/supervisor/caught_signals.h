@@ -4,7 +4,7 @@
 namespace ballast {
 
 void catch_stop_signals();
-// The weightiest that has come since the last call, or 0.
+// Returns the last stop signal since the previous call, or 0. SIGUSR1 and SIGUSR2 never replace an earlier signal.
 int take_signal();
 int count_of_interrupts();
 

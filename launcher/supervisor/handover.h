@@ -8,7 +8,8 @@
 // How a run passes from one batch job to the next. The supervisor does that, or in its place a watchdog.
 namespace ballast {
 
-// A watchdog outranks the supervisor that it watches, and the supervisor of the requeued job outranks both.
+// These order the claims on a run's folder (see checkpoint::Lineage). A watchdog may take over from the supervisor that
+// it watches, and the supervisor of the requeued job from both.
 inline checkpoint::Lineage supervisor_lineage(const std::string& job, int64_t requeues) {
   return {"job-" + job, 2 * requeues};
 }
@@ -16,10 +17,11 @@ inline checkpoint::Lineage watchdog_lineage(const std::string& job, int64_t requ
   return {"job-" + job, 2 * requeues + 1};
 }
 
-// For the record of restarts.
+// The cause to record for a restart that this fate of the job has brought about.
 std::string cause_of(slurm::Fate fate);
 
-// Why a job with that fate must let go of the run, as it follows "Stopping for". Empty if it needn't, or for good.
+// Why a job with this fate must pass the run on, in words that follow "Stopping for". Empty if the job goes on, or has
+// ended in a way that calls for no next job.
 std::string reason_to_leave(slurm::Fate fate);
 inline constexpr std::string_view cancellation = "its cancellation";
 

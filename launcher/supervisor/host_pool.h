@@ -12,23 +12,25 @@ struct HostSource {
   std::vector<Host> hosts;
   fs::path hostfile;                 // read again whenever it changes
   std::optional<int> ranks;          // in all
-  std::optional<DeviceKind> device;  // empty is what the hosts were given
+  std::optional<DeviceKind> device;  // if empty, CUDA where a host was given GPUs, and else the CPU
   bool prefers_gpus = false;         // on CUDA, a host's GPUs count before its `tasks`
   std::string slurm_job;             // whose nodes they are
 };
 
-// Knows which hosts answer, by starting a probe on each in the way that ranks are started.
+// The hosts that a run may use. The pool learns which of them answer by starting a probe (helper::probe) on each, in
+// the way that ranks are started.
 class HostPool {
  public:
   HostPool(HostSource source, Starter& starter, orders::ForProbe questions);
 
-  // Asks all hosts, and waits while `may_wait` allows. One that is slow holds up the others only briefly, as long as
-  // `enough` have answered.
+  // Probes all hosts, and waits for them while `may_wait` is true. Once `enough` have answered, a slow host gets only a
+  // short time more.
   void ask_all(size_t enough, const std::function<bool()>& may_wait);
   // Doesn't wait. Follows the hostfile, and now and then asks the hosts that are missing.
   void tend();
 
-  // The nodes of a run's other jobs. One that is no longer offered gets no ranks, but is still asked for its mirror.
+  // Sets the nodes that the run's other jobs offer. A node that is no longer offered is withdrawn: it gets no ranks,
+  // but is still asked for its part of the mirror.
   void offer(const std::vector<Host>& hosts);
   void forget_withdrawn();
   bool has_withdrawn(const Placement& placement) const;
@@ -36,15 +38,16 @@ class HostPool {
   // What srun said, if it has twice refused a step on that node of another job. Empty if the node may only be dead.
   std::string refusal_of(const std::string& host) const;
 
-  // The next probe of the host ends these.
+  // Remembers processes of a launch on that host, so that the host's next probe kills any that are still alive.
   void note_processes(const std::string& host, const std::vector<reports::Identity>& processes);
   void forget_processes();
-  void shun(const std::string& host);  // until the hostfile changes
+  void shun(const std::string& host);  // gives the host no ranks until the hostfile changes
 
   DeviceKind device() const { return source_.device.value_or(DeviceKind::cpu); }
   std::vector<Host> answering() const;  // also those that get no ranks
   Placement placement() const;
-  const Placement& first_request() const { return first_request_; }  // as if all had answered
+  // The placement that the run would have had at the start, if every host had answered.
+  const Placement& first_request() const { return first_request_; }
   bool is_up(const std::string& host) const;
   bool is_shunned(const std::string& host) const;
   std::optional<reports::Findings> findings_of(const std::string& host) const;
@@ -66,7 +69,7 @@ class HostPool {
     reports::Decoder decoder;
     Stopwatch since_asked;
     bool has_greeted = false;
-    double greeting_seconds = 0;  // how long that took when it last did
+    double greeting_seconds = 0;  // how long its latest greeting took to arrive
     int losses = 0;
     bool is_new = false;
     bool is_due = false;  // to be asked, when there is room for another probe

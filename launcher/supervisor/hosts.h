@@ -27,11 +27,13 @@ std::vector<Host> read_hostfile(const fs::path& path);
 // Fills the hosts; or deals out `ranks`, one to each in turn, as far as they have room.
 Placement place(std::vector<Host> hosts, std::optional<int> ranks);
 
-// The nodes of `groups`, with names that only say which node of which group each is.
+// Returns the nodes that `groups` describe as seats: stand-ins for hosts, named "GROUP.INDEX". They let a config's
+// lists, which have an entry for each rank, be matched to whichever hosts a run that grows has.
 Placement seats_of(const std::vector<NodeGroup>& groups);
 std::string seat_name(size_t group, int64_t index);
 
-// `--set` values that fit the config's lists, which have an entry for each rank of `first`, to the ranks of `now`.
+// The config's lists, such as batch_shares, have an entry for each rank of `first`. Returns the `--set` values that fit
+// those lists to the ranks of `now`.
 std::vector<std::string> lists_for(const Config& config, const Placement& first, const Placement& now);
 
 }  // namespace ballast

@@ -16,7 +16,7 @@ struct Verdict {
     crash,       // of a rank, or of srun or mpirun
     out_of_memory,
     stall,
-    interference,  // a rank was killed or suspended, or its host fell silent: none of its own doing
+    interference,  // a rank was killed or suspended from outside, or its host fell silent
     cut_short,     // by the supervisor, with nothing to save or no time to
   };
 
@@ -46,13 +46,14 @@ class Monitor {
   int64_t step() const { return step_; }
   int64_t total_steps() const { return total_steps_; }
   int signal() const { return signal_; }  // that asked a rank to stop
-  // Whether that signal has come where the ranks don't look for one. A launcher that ends a broken job signals them
-  // too, but kills them soon after.
+  // Whether a rank has had a stop signal at a time when the ranks don't act on one: before training, or while they
+  // finish. The signal counts only after a few seconds, because a launcher that ends a broken job also signals the
+  // ranks, and then kills them.
   bool has_unheeded_signal() const;
   double seconds_finishing() const { return finishing_at_ ? now_ - *finishing_at_ : 0; }
   bool have_all_exited() const;
-  // How long a stop may take: the slowest step so far, which is longer than a batch of an evaluation, the save that may
-  // be under way, and one more.
+  // How long a stop may take. It allows for the slowest step so far (a batch of an evaluation is shorter), for a save
+  // that may be under way, and for one more save.
   double seconds_to_stop() const { return 1.5 * (slowest_step_ + 2 * slowest_save_); }
 
  private:

@@ -4,9 +4,9 @@
 
 namespace ballast {
 
-// After a launch has broken off, turns the newest step that its mirror still has whole into a recovery checkpoint, and
-// frees the hosts' memory. It needs no ranks, so it also works where the run no longer fits, or the job is about to
-// end.
+// After a launch has broken off, writes the newest step that is still whole in the hosts' mirror (checkpoint/mirror.h)
+// to the disk as a recovery checkpoint, and frees the hosts' memory. It needs no ranks, so it also works where the run
+// no longer fits, or the job is about to end.
 class Rescue {
  public:
   // It gives up when `may_wait` is false.
@@ -16,7 +16,7 @@ class Rescue {
   // Does nothing if the run has no mirror. A failure is only a warning, as the checkpoints on the disk still stand.
   void save(const checkpoint::Lineage& lineage) const;
   void clear() const;
-  void free_memory() const;  // of these hosts only: the mirror stays
+  void free_memory() const;  // removes these hosts' copies, but keeps the mirror's record
   bool holds_all_of(const checkpoint::MirrorRecord& record) const;
 
  private:

@@ -15,7 +15,8 @@ class RestartPolicy {
   // `step` is where the launch had got to. `can_spare_host` is whether the job could go on without the one to blame.
   Remedy judge(const Verdict& failure, bool has_trained, int64_t step, bool can_spare_host) {
     if (failure.status != ExitStatus::failed) return Remedy::none;
-    // What all ranks agree on, once they train, is a loss that isn't finite or a disk that has been tried enough.
+    // An error that all ranks share during training is a loss that isn't finite, or a save that has failed many times.
+    // A restart mends neither.
     if (failure.kind == Verdict::Kind::finished && has_trained) return Remedy::none;
     const bool has_advanced = step > last_step_ + 1;  // a heartbeat lags
     const bool is_repeat = failure.kind != Verdict::Kind::interference && failure.cause == last_cause_ && !has_advanced;
@@ -23,14 +24,15 @@ class RestartPolicy {
     last_cause_ = failure.cause;
     last_step_ = step;
     if (has_advanced) has_spared_host_ = false;
-    // The same again: the host's fault, or the job's. Leaving the host out tells which.
+    // A failure that repeats is the fault of the host or of the job. A launch without the host tells which.
     if (has_spared_host_ && failure.kind != Verdict::Kind::interference) return Remedy::none;
     if (!is_repeat) return Remedy::restart;
     has_spared_host_ = can_spare_host && failure.kind != Verdict::Kind::out_of_memory;
     return has_spared_host_ ? Remedy::restart_without_host : Remedy::none;
   }
 
-  // None for the first failure, nor after a launch that lived a good while, or trained for a short one.
+  // Returns the pause before the next launch, which doubles with each failure in a row. The first failure has none. The
+  // count starts again after a launch that lived 10 minutes, or 20 seconds if it trained further than the one before.
   double seconds_to_back_off(double seconds_lived) {
     if (seconds_lived > (was_worthwhile_ ? 20 : 600)) failures_in_a_row_ = 0;
     return ++failures_in_a_row_ == 1 ? 0 : std::min(60.0, std::exp2(failures_in_a_row_ - 2));

@@ -20,26 +20,28 @@ class SlurmJob {
   bool can_requeue() const { return is_batch_ && may_requeue_; }
   void record_in(RunState& state) const;
 
-  // Whether a stop that takes this long must begin now.
+  // Whether the time limit is so near that a stop which takes `seconds_to_stop` must begin now.
   bool is_time_up(double seconds_to_stop);
-  // Whether there is no more time to wait for it.
+  // Whether the time limit is so near that the supervisor can't wait any longer for the ranks to stop.
   bool is_at_limit() const;
 
   void ask_slurm();
   bool has_answer() const { return has_answer_; }  // to the last question
-  // After a SIGTERM: whether that warns of pre-emption, with a grace time.
+  // Call it after a SIGTERM and `ask_slurm`. Returns whether the signal warns of pre-emption, and if so notes when the
+  // grace time ends.
   bool take_warning();
   slurm::Fate fate() const { return fate_; }  // when Slurm last answered
 
-  // Keeps the watchdogs at their posts, and asks Slurm when they have news. Returns a signal that they have had, or 0.
+  // Starts the watchdogs and keeps them running, and asks Slurm about the job when one has ended. Returns a signal that
+  // a watchdog has received, or 0.
   int tend();
 
   bool hand_over(RunState& state);
   bool requeue();  // for a job that doesn't lead
   bool is_handed_over() const { return is_handed_over_; }
-  // For the supervisor's end: cancels whatever would be left waiting, unless the run is to go on in it. A job that
-  // Slurm has requeued as a whole stays, unless the run `is_final`. The destructor does so again, as Slurm may act at
-  // any time.
+  // Called as the supervisor ends. Cancels any job that would be left waiting in the queue, unless the run is to go on
+  // in it. A job that Slurm has requeued as a whole stays, unless the run `is_final`. The destructor checks once more,
+  // as Slurm may requeue the job at any time.
   void clear_queue(const RunState& state, bool is_final);
 
  private:
@@ -55,7 +57,7 @@ class SlurmJob {
   bool has_answer_ = false;
   std::optional<slurm::JobStatus> status_;
   slurm::Fate fate_ = slurm::Fate::running;
-  std::set<slurm::Fate> unwanted_;  // once the supervisor is leaving
+  std::set<slurm::Fate> unwanted_;  // the fates in which this job is to be cancelled; set by `clear_queue`
   std::optional<int64_t> grace_ends_at_;
   std::optional<double> seconds_left_;  // when Slurm was last asked
   Stopwatch since_asked_;

@@ -34,7 +34,8 @@ class Starter {
   void choose_launcher();
   std::string_view name(const Placement& placement = {}) const { return uses_srun(placement) ? "srun" : "mpirun"; }
   bool leaves_binding() const;  // the user's own options bind the ranks
-  // For an srun whose PMIx starts tasks that MPI can't join. False if the choice isn't ours, or is made.
+  // Switches to mpirun, for when srun can't start the ranks properly. Returns false if mpirun is in use already, or the
+  // user has chosen the launcher or its arguments.
   bool fall_back_to_mpirun();
 
   // How many GPUs the job has on a node whose probe got `in_step` of them. Until Slurm 26.05.3, a step that overlaps

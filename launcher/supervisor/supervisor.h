@@ -15,7 +15,7 @@ struct Assignment {
   std::optional<slurm::Allocation> allocation;
   bool fresh = false;
   bool profile = false;
-  bool may_have_fewer_ranks = false;  // than the config's lists are written for: Slurm chose how many nodes
+  bool may_have_fewer_ranks = false;  // Slurm may have given fewer ranks than the config's lists have entries
   bool may_requeue = false;
   fs::path follow_up_script;
 };
@@ -32,7 +32,8 @@ class Supervisor {
   bool is_deposed() const { return claim_.is_lost(); }
 
  private:
-  // Why the ranks are to stop. A later one overrides an earlier. With `leave`, the run goes on in its other jobs.
+  // Why the ranks are to stop. A value overrides those listed before it. With `leave`, this job ends and the run goes
+  // on in its other jobs.
   enum class Stop { none, resize, requeue, leave, for_good, at_once };
 
   static constexpr const char* stop_command = "`ballast stop`";
@@ -101,31 +102,31 @@ class Supervisor {
   std::list<Attempt> attempts_;  // the newest, and those whose launchers are slow to end
   fs::path first_checkpoint_;    // the newest when this job began
   Placement proven_;             // of the last launch that got to train
-  Placement too_few_;            // that the job has been found not to fit
+  Placement too_few_;            // the last placement that the run was found not to fit
   Stop stop_ = Stop::none;
   std::string stop_reason_;
-  bool has_unexplained_term_ = false;  // Slurm didn't answer when it came
+  bool has_unexplained_term_ = false;  // a SIGTERM came while Slurm couldn't be asked why
   bool has_tried_handover_ = false;
   int64_t launches_ = 0;
-  double seconds_to_stop_ = 0;            // the longest that any launch has shown
+  double seconds_to_stop_ = 0;            // the longest estimate of any launch's Monitor
   bool has_claimed_ = false;              // some launch has taken the run's folder, and removed its summary
-  std::optional<ExitStatus> summarized_;  // what the ranks last wrote there
+  std::optional<ExitStatus> summarized_;  // the status that the last launch wrote to summary.json
   Stopwatch since_launch_;
   Stopwatch since_looked_;
   Stopwatch since_recorded_;
-  std::optional<checkpoint::MirrorRecord> relay_;  // that the newest launch was to go on from
-  bool has_ended_in_order_ = false;  // the newest launch, so that none of its ranks can still write in its mirror
+  std::optional<checkpoint::MirrorRecord> relay_;  // the mirror that the newest launch was to resume from
+  bool has_ended_in_order_ = false;  // the newest launch didn't fail, so no rank still writes in its mirror
   bool is_relay_allowed_ = false;
   fs::path saved_before_relays_;
   std::optional<Stopwatch> since_relays_began_;
 
-  std::string awaited_job_;  // that the run was queued for when this one started in its place
+  std::string awaited_job_;  // the job that the run was queued for, if this one started in its place
   std::string successor_;
-  Placement weighed_;  // in which idle nodes were last looked for
+  Placement weighed_;  // the placement that was last checked for idle nodes
   std::map<std::string, Stopwatch> silent_jobs_;
   std::optional<Stopwatch> gathering_;
   std::optional<Stopwatch> since_regrouping_;
-  std::string departure_;  // that explains the present change of hosts
+  std::string departure_;  // why a job left, if that caused the present change of hosts
   int failures_to_span_ = 0;
 };
 

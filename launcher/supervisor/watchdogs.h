@@ -6,13 +6,13 @@
 
 namespace ballast {
 
-// Keeps a watchdog on each node of a batch job, or on some of each group of a large one, so that any node that survives
-// can pass the run on.
+// Keeps a watchdog (helper::watchdog) running on each node of a batch job, or on some nodes of each group of a large
+// job. If the supervisor dies, any watchdog that survives can pass the run on to another job.
 class Watchdogs {
  public:
   struct News {
     int signal = 0;          // that Slurm has sent to the job's steps
-    bool has_ended = false;  // some watchdog's step has, so the job may have changed
+    bool has_ended = false;  // a watchdog's step has ended, so the job may have changed
   };
 
   Watchdogs(slurm::Allocation allocation, orders::ForWatchdog orders);

@@ -9,7 +9,7 @@ class Collectives {
  public:
   virtual ~Collectives() = default;
 
-  // The others are called only from within this.
+  // Runs `calls` as one of NCCL's groups. The other functions may be called only from within `calls`.
   virtual void together(const std::function<void()>& calls) = 0;
   virtual void all_gather(ConstBytes own, Bytes whole) = 0;
   virtual void broadcast(Bytes range, int root) = 0;

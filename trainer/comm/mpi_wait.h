@@ -6,7 +6,7 @@
 
 namespace ballast {
 
-// MPI's own waits spin. After this one, a collective finds every rank ready.
+// A barrier that sleeps, where MPI's own waits spin. A collective that follows it finds every rank ready.
 inline void meet(MPI_Comm ranks) {
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Ibarrier(ranks, &request);

@@ -24,8 +24,8 @@ using Event = std::shared_ptr<const void>;
 // A time at which a stream passed a point.
 using Timestamp = std::shared_ptr<const void>;
 
-// A rank's memory and streams. Calls return without waiting, but for `synchronize`. One thread makes them all, but
-// for `fetch`.
+// A rank's memory and streams. Calls queue their work and return, except `synchronize`, which waits. One thread makes
+// all the calls, except `fetch`.
 class Device {
  public:
   using Caller = std::source_location;
@@ -34,7 +34,8 @@ class Device {
 
   virtual DeviceKind kind() const = 0;
 
-  // Once for each place but the disk. The memory lasts as long as the device, and its contents are undefined.
+  // Call it once for each place, except the disk. The memory lasts as long as the device, and its contents are
+  // undefined.
   virtual Bytes allocate(Place place, int64_t bytes) = 0;
   virtual int64_t peak_bytes() const = 0;
 
@@ -52,11 +53,12 @@ class Device {
   }
   void synchronize(const Event& event, Caller caller = Caller::current()) { block_caller(event, caller); }
 
-  // For a caller that is about to wait for other ranks, which may themselves be waiting for this rank's queued work.
+  // Waits until the stream is idle. Call it before waiting for other ranks, which may themselves be waiting for this
+  // rank's queued work.
   void drain(Stream stream) { synchronize(record(stream)); }
 
   virtual Timestamp stamp(Stream stream) = 0;  // of any but `host`
-  // Only once the caller has waited for later work of that stream.
+  // The caller must first have waited for work that was queued after both timestamps, on their streams.
   virtual double seconds_between(const Timestamp& start, const Timestamp& end) const = 0;
 
   // Gives device memory as the host can read it, by way of `pinned` if need be. One other thread may call it, for
@@ -83,7 +85,7 @@ struct DeviceSetup {
   bool reference_fallback = false;  // a kernel that fails its check may be distrusted
   int64_t free_at_start = 0;        // of a GPU, before the rank first used it
   int64_t cudnn_tokens = 0;         // samples of exactly this length take cuDNN's attention
-  KernelNames distrusted;           // the reference runs in their place
+  KernelNames distrusted;           // the kernels that the reference runs in place of
 };
 
 std::unique_ptr<Device> make_device(const DeviceSetup& setup);

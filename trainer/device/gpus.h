@@ -11,14 +11,14 @@ namespace ballast {
 // Sets the variables that NCCL reads, unless the user has. It must be called before the process has other threads.
 void configure_gpu_libraries();
 
-// In CUDA's order, without their free memory, which only a context can tell. It creates none. Throws an InputError that
-// says why, if there are none.
+// Returns the visible GPUs in CUDA's order. It creates no context, and so can't tell their free memory. If there are
+// none, it throws an InputError that says why.
 std::vector<Gpu> visible_gpus();
 
 // Creates this process's one context, on that visible GPU, and returns the memory that is then free.
 int64_t open_gpu(int index);
 
-// Of CUDA and NCCL.
+// The versions of CUDA and NCCL.
 std::string gpu_library_versions();
 
 }  // namespace ballast

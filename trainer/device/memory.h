@@ -24,8 +24,8 @@ class Memory {
   void write(ConstBytes from, Bytes to);
   void read(ConstBytes from, Bytes to);
 
-  // At most staging_bytes as the host can read them, by way of `staging` if need be. It is for another thread, and
-  // waits for no stream.
+  // Gives up to staging_bytes of memory as the host can read them, copying them into `staging` if need be. It is for a
+  // thread other than the trainer's, and waits for no stream.
   ConstBytes fetch(ConstBytes from, const Buffer& staging) const;
 
  private:

@@ -29,7 +29,8 @@ class ScratchFile {
   // Keeps many requests with the disk at once, and returns when all are done. One thread at a time may call it.
   void run(std::span<const Transfer> transfers) const;
 
-  // These take bytes that start and end anywhere, from any thread, by way of `pages`, which is a page longer than that.
+  // Unlike `run`, these take bytes that start and end anywhere, and any thread may call them. The bytes pass through
+  // `pages`, which must be a page longer than they are.
   ConstBytes read(ConstBytes from, Bytes pages) const;
   void write(ConstBytes from, Bytes to, Bytes pages) const;
 

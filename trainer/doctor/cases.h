@@ -7,6 +7,8 @@
 #include "trainer/doctor/operands.h"
 #include "trainer/kernels/kernels.h"
 
+// The table of test cases for kernels. The tests, `ballast doctor` and the start of each run all use it to compare a
+// back end with the reference.
 namespace ballast::doctor {
 
 // A large case is shared among threads, or spans tiles and blocks. A real one has the sizes of a real job, which take
@@ -25,6 +27,6 @@ struct Case {
 };
 
 std::vector<Case> kernel_cases();
-std::vector<Case> mixing_cases();  // which are among those
+std::vector<Case> mixing_cases();  // the cases of `kernel_cases` that have `is_for_mixing`
 
 }  // namespace ballast::doctor

@@ -35,12 +35,12 @@ struct KernelCheck {
 
 KernelCheck check_kernels(DeviceSetup setup, NumberType type, Size largest, bool with_mixing = true);
 
-// The short form, for the start of a run, which leaves out the mixing cases unless its model needs them. Collective.
-// Throws if a kernel fails on any rank, unless the setup allows the reference to run in its place. It then warns, and
-// returns a setup that distrusts the kernels that failed on this rank.
+// Collective. Runs the small cases at the start of a run, and the mixing cases only `with_mixing`. Throws if a kernel
+// fails on any rank, unless the setup allows the reference to run in its place. It then warns, and returns a setup that
+// distrusts the kernels that failed on this rank.
 DeviceSetup checked(const World& world, DeviceSetup setup, NumberType type, bool with_mixing);
 
-// LibTorch adds a stack trace to its errors.
+// Returns an error's message without the stack trace that LibTorch adds.
 std::string first_line_of(const std::exception& error);
 
 }  // namespace ballast::doctor

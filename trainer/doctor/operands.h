@@ -7,9 +7,10 @@
 
 #include "trainer/kernels/matrix.h"
 
+// The operands of the kernels' test cases (cases.h), and the comparison of a back end's results with the reference's.
 namespace ballast::doctor {
 
-// Numbers are drawn evenly from it.
+// The range from which an input's numbers are drawn, uniformly.
 struct Range {
   float low = -1;
   float high = 1;
@@ -22,7 +23,7 @@ struct Poison {
   float value;
 };
 
-// As shares of an operand's largest number.
+// How far a result may differ from the reference's, as a share of the operand's largest number.
 struct Tolerance {
   // A GPU's attention rounds its weights and partial gradients to the operands' type.
   static Tolerance of_gpu(NumberType type);
@@ -53,7 +54,8 @@ class Operands {
   Bytes bytes(int64_t count);
   Bytes workspace(int64_t count);  // which isn't compared
 
-  // Otherwise a result may be off by one step of a half type, and by the tolerance.
+  // Demands the reference's exact results. Without it, a result may be off by one step of a half type, and by the
+  // tolerance.
   void require_exact_values() { exact_ = true; }
   // In attention, and wherever else a mask or a clamp applies, a number that isn't finite may spoil more or fewer
   // results than in the reference, though not none: a weight of 0 times NaN is NaN, if it is computed at all.

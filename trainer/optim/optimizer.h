@@ -11,8 +11,8 @@ class Optimizer {
  public:
   explicit Optimizer(RankState& rank);
 
-  // For a unit whose gradient has just been reduced, where may_update_early allows it. It does nothing unless the host
-  // updates that unit, and `update` then leaves it out.
+  // Updates a unit as soon as its gradient has been reduced, where may_update_early allows that. It does nothing unless
+  // the host updates the unit. The step's `update` then leaves the unit out.
   void update_early(int unit, const Update& update);
   // Collective. Queues the update unit by unit, so that the next step can start on the first while the last is pending.
   void update(const Update& update);
@@ -22,8 +22,8 @@ class Optimizer {
   std::vector<HeldArray> state();
 
  private:
-  // Calls `work` for each run of the shard, or each part of one, while its arrays are where its stream can reach them.
-  // Unless it `updates`, only the gradient is there.
+  // Calls `work` for each of the shard's `runs_`, or chunk by chunk if they are on a disk, while their arrays are where
+  // the shard's stream can reach them. Without `updates`, only the gradient is read from the disk.
   void for_runs(const Shard& shard, bool updates, const PieceWork& work);
   void apply(const Shard& shard, const Update& update, Bytes copy);
   void update_shard(Shard& shard, const Update& update);
@@ -34,7 +34,8 @@ class Optimizer {
   std::vector<std::vector<Piece>> runs_;  // for each segment, the pieces that one kernel call each updates
   std::unique_ptr<UpdateRule> rule_;
   std::vector<bool> is_updated_;  // for each segment, early in this step
-  // The two buffers of one side's new weights.
+  // New weights cross between the host and the device through two buffers in turn. `free` tells when each can be
+  // reused.
   struct Transit {
     std::array<Event, 2> free;
     int turn = 0;

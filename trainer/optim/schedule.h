@@ -15,7 +15,7 @@ class Schedule {
   double epoch(int64_t step) const { return static_cast<double>(step) / static_cast<double>(steps_per_epoch_); }
   double learning_rate(int64_t step) const;
 
-  // All three hold at the last step, unless they were turned off; it is saved even then.
+  // All three are true at the last step. Logging and evaluation can be turned off, but the last step is always saved.
   bool logs(int64_t step) const { return is_due(loop_.logging, step); }
   bool evaluates(int64_t step) const { return is_due(loop_.evaluation, step); }
   bool saves(int64_t step) const { return step == total_steps_ || is_due(loop_.saving, step); }

@@ -29,7 +29,7 @@ struct Piece {
   const Tensor& tensor;
   int64_t number;  // among all the trainable tensors
   Overlap own;
-  OptimizerArrays arrays;  // where the shard keeps them; or, while they are in use, wherever they are then
+  OptimizerArrays arrays;  // in the shard's own buffers, or in a window while they are read from a disk
 };
 
 using PieceWork = std::function<void(const Piece&)>;
@@ -58,7 +58,7 @@ class UpdateRule {
   virtual void prepare(const std::function<void(const PieceWork&)>& /*for_gradients*/, const Update& /*update*/) {}
   // Whether each weight's update is the same whichever tensor it is in, so that one piece may span several.
   virtual bool joins_tensors() const { return false; }
-  // `decay` multiplies the weights, and `copy` also gets the new ones.
+  // Updates one piece. The weights are multiplied by `decay`, and `copy` also receives the new weights.
   virtual void apply(const Piece& piece, const Update& update, float decay, Matrix copy) = 0;
   virtual std::vector<HeldArray> state(const Piece& piece) const = 0;
 };

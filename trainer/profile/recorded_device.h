@@ -9,7 +9,7 @@ namespace ballast::profile {
 class RecordedDevice : public Device {
  public:
   virtual Recorder& recorder() = 0;
-  // `inner` belongs to the other device.
+  // Wraps a communicator of the inner device, so that its calls are recorded too.
   virtual std::unique_ptr<Communicator> recorded(std::unique_ptr<Communicator> inner) = 0;
 };
 

@@ -15,7 +15,7 @@ enum class Work { matmul, attention, element_wise, optimizer, copy, gather, redu
 struct Operation {
   std::string_view name;
   Work work;
-  bool is_wait = false;            // for such work on another stream
+  bool is_wait = false;            // the stream only waits, for `work` on another stream
   int64_t bytes = 0;               // of all its operands
   std::array<int64_t, 3> shape{};  // a product's rows, columns and depth
 };

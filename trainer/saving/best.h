@@ -2,6 +2,7 @@
 
 #include "checkpoint/run_folder.h"
 
+// Chooses the checkpoint with the lowest evaluation loss as a run's result, for load_best_model_at_end.
 namespace ballast {
 
 std::vector<checkpoint::Saved> candidates_for_best(const fs::path& output_dir, const checkpoint::Manifest& now);

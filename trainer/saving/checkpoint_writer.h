@@ -8,13 +8,13 @@
 
 namespace ballast {
 
-// Only the first rank has the first four.
+// Where a launch saves, and what goes with each save. Only the first rank sets the first four members.
 struct SaveTarget {
   checkpoint::RunFolder* folder = nullptr;
   MetricsFile* metrics = nullptr;
   checkpoint::Attachments attachments;
   int64_t recovery_saves_kept = 0;
-  bool is_supervised = false;  // so somebody would rescue a mirror
+  bool is_supervised = false;  // a supervisor can rescue a mirror, so one is worth keeping
   std::string mirror_id;       // of the mirror that the launch has gone on from, if it has
 };
 

@@ -14,15 +14,18 @@ class MirrorWriter {
   MirrorWriter(const TrainedState& state, const SaveTarget& target);
   MirrorWriter(const MirrorWriter&) = delete;
   MirrorWriter& operator=(const MirrorWriter&) = delete;
-  ~MirrorWriter();                            // removes the copies
-  void leave_for_rescue() { host_.reset(); }  // in place of that, after an error
+  ~MirrorWriter();  // removes the copies
+  // Keeps the destructor from removing the copies, so that the supervisor or the next launch can use them.
+  void leave_for_rescue() { host_.reset(); }
 
-  // As elastic.mirror_steps has it, if that is a number. A copy from the launch before may have lost its second holder.
+  // Whether elastic.mirror_steps, if it is a number, calls for a copy at this step. A copy is also due while the newest
+  // is that of the launch before, as only one node may still hold some of its shards.
   bool is_due_by_count(int64_t step) const;
 
-  // No save may be reading the state. A copy that fails gives a warning, and is the last. Returns whether it was due.
+  // Copies the state if that is due, and returns whether it was. No save may be reading the state. If a copy fails,
+  // this warns, and the launch goes on without a mirror.
   bool copy_if_due(const checkpoint::Manifest& manifest, bool is_saved);
-  bool copy_now(const checkpoint::Manifest& manifest);  // returns whether it has
+  bool copy_now(const checkpoint::Manifest& manifest);  // returns whether it made the copy
 
  private:
   bool is_due(int64_t step, bool is_saved);

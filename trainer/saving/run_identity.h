@@ -5,7 +5,7 @@
 
 namespace ballast {
 
-// What a run is, as its checkpoints record it. With a new id.
+// Returns the RunInfo that a run's checkpoints record, with a new random id.
 checkpoint::RunInfo describe_run(const Inputs& inputs);
 
 }  // namespace ballast

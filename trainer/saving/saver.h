@@ -7,7 +7,7 @@
 
 namespace ballast {
 
-// Decides when a run saves, and what follows when that fails. Its calls are collective, but for `before_update`.
+// Decides when a run saves, and what follows when a save fails. All calls are collective, except `before_update`.
 class Saver {
  public:
   using Due = SaveClock::Due;
@@ -22,7 +22,8 @@ class Saver {
   // For the last step of a launch: tries until the checkpoint is whole, or throws. Returns it on the first rank.
   fs::path save_now(const checkpoint::Manifest& manifest, Due kind);
 
-  // In place of that, for a change of hosts: leaves the step in the mirror. False if it must go to the disk.
+  // Replaces `save_now` when the hosts change: leaves the step in the mirror, for the next launch. Returns false if the
+  // step must be saved to the disk after all.
   bool relay(checkpoint::Manifest manifest);
 
   void leave_mirror_for_rescue() { mirror_.leave_for_rescue(); }
@@ -40,7 +41,7 @@ class Saver {
   const World& world_;
   bool keeps_best_;
   bool is_writing_best_ = false;
-  bool has_lost_best_ = false;  // so any evaluated step may be the best that has a checkpoint
+  bool has_lost_best_ = false;  // the best step's save failed, so any evaluated step may be the best on disk
   Stopwatch age_;
   SaveClock clock_;
   double waited_seconds_ = 0;

@@ -17,16 +17,17 @@ class TrainedState {
 
   // The ranges that this rank saves, once the latest update is done. Of several replicas, one saves.
   std::vector<HeldArray> arrays_to_save() const;
-  // Copies them to the host, and points them at the copies. Returns false if the plan has no room for that.
+  // Copies the arrays to the host, and points `arrays` at the copies. Returns false if the plan has no room for that.
   bool take_snapshot(std::vector<HeldArray>& arrays) const;
-  // Writes them as the rank's shard, through the one buffer for that, and returns its receipt. With no arrays, it
-  // writes nothing and the receipt is empty.
+  // Writes the arrays as the rank's shard, through the rank's one `save_staging` buffer, and returns the receipt. With
+  // no arrays, it writes nothing and the receipt is empty.
   std::string write_shard(const fs::path& folder, const checkpoint::Manifest& manifest,
                           const std::vector<HeldArray>& arrays, const std::function<void()>& when_read = {}) const;
 
   void load_weights(const WeightSource& source) const { load_shards(rank_, true, source); }  // collective
   std::vector<HeldArray> optimizer_arrays() const { return optimizer_.state(); }
-  void write(ConstBytes from, Bytes to) const { rank_.memory.write(from, to); }  // into a part of one of those
+  // `to` is a part of one of the `optimizer_arrays`.
+  void write(ConstBytes from, Bytes to) const { rank_.memory.write(from, to); }
 
  private:
   RankState& rank_;

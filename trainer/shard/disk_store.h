@@ -38,23 +38,24 @@ class DiskQueue {
   std::shared_ptr<Worker> worker_;  // none without a disk
 };
 
-// Copies one kind of state between the device and wherever that is kept. A whole buffer on the disk passes through one
-// of two pinned windows. Steps repeat, so each read starts the one that followed it last time, into the other window.
+// Copies one kind of state between the device and wherever that state is kept. A buffer on the disk passes whole
+// through one of two pinned windows. Steps repeat, so each read also starts the read that followed it last time, into
+// the other window.
 class Passage {
  public:
   using HostWork = std::function<void(Bytes)>;  // queues work for the host's stream
 
   Passage(Device& device, const Memory& memory, DiskQueue& queue, const Buffer& windows);
 
-  // Both are ordered as a copy on `stream` is. `on_arrival` is given bytes that leave the device, where the host's
-  // stream can read them.
+  // Both are ordered like a copy on `stream`. `store` calls `on_arrival` with the bytes that have left the device, in
+  // memory that the host's stream can read.
   void load(Stream stream, ConstBytes kept, Bytes on_device);
   void store(Stream stream, ConstBytes on_device, Bytes kept, const HostWork& on_arrival = {});
 
   // For bytes that the host's stream makes: `fill` writes them into memory from which they reach `kept`.
   void produce(Bytes kept, const HostWork& fill);
 
-  // For when the disk has been written in another way.
+  // Forgets what the windows hold. Call it after the disk has been written other than through this passage.
   void forget() { windows_[0].holds = windows_[1].holds = {}; }
 
  private:

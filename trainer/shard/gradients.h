@@ -15,8 +15,8 @@ class Gradients {
  public:
   explicit Gradients(RankState& rank);
 
-  // From here until `reduce`, the compute stream may add to the unit's gradients. If it `is_replaced`, a block's
-  // matrices are left for their first product to replace.
+  // From here until `reduce`, the compute stream may add to the unit's gradients. With `is_replaced`, the first wave
+  // doesn't zero the gradients of a block's matrices, and the first product must overwrite them (see `is_unwritten`).
   void begin(int unit, WavePosition wave, bool is_replaced);
   void reduce(int unit, WavePosition wave);
 

@@ -36,9 +36,10 @@ struct RankState {
   RankState(const World& ranks, const Job& planned_job, const Plan& job_plan, Device& own_device, GpuLinks links,
             profile::RecordedDevice* recorded = nullptr);
 
-  // Whether this rank's group is the one of the replicas whose gradients count and whose state is saved.
+  // Whether this rank is in the first of the shard groups that replicate the trained state. Only that group's gradients
+  // count towards the norm, and only its state is saved.
   bool is_primary() const { return groups.trainable.leader() == 0; }
-  // Of the compute stream, or of the host's.
+  // The optimizer's buffers for one stream, which is `compute` or `host`.
   const OptimizerSide& optimizer_side(Stream stream) const {
     return stream == Stream::host ? buffers.state.on_host : buffers.state.on_device;
   }
