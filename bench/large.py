@@ -19,31 +19,30 @@ def random_llama(folder: Path, width: int, layers: int) -> str:
     return str(folder)
 
 
-def step_seconds(run: Run) -> list[float]:
-    return [step["step_seconds"] for step in run.steps[1:]]
-
-
 def shared_rows(bench: Bench) -> None:
     """one row of 16,384 tokens on 1, 2 and 4 ranks of one thread: a rank's activations, and the step"""
     usual = {"base_model": random_llama(bench.folder / "model", 512, 2), "global_batch_size": 1}
     usual |= {"gradient_checkpointing": False, "sharding": "full", "keep_gathered": False}
 
-    def train(ranks: int, tokens: int, steps: int) -> Run:
-        settings = {"context_parallel_size": ranks, "max_steps": steps, "mlp_tile_tokens": tokens}
+    def train(ranks: int, tokens: int) -> Run:
+        settings = {"context_parallel_size": ranks, "max_steps": 1, "mlp_tile_tokens": tokens}
         return bench.train(ranks, usual | settings | bench.random_rows(1, tokens, 1000), on_two_cores())
 
-    runs = {ranks: train(ranks, 16384, 3 if ranks < 4 else 1) for ranks in (1, 2, 4)}
+    runs = {ranks: train(ranks, 16384) for ranks in (1, 2, 4)}
     # What a row adds to the resident memory of the same job with a few tokens.
-    added = {n: run.largest("peak_host_bytes") - train(n, 16, 1).largest("peak_host_bytes") for n, run in runs.items()}
+    added = {n: run.largest("peak_host_bytes") - train(n, 16).largest("peak_host_bytes") for n, run in runs.items()}
     for ranks, size in added.items():
         excess = size * ranks / added[1]
         bench.report(f"on {ranks}: {mebibytes(size)}, {excess:.2f} times 1/N; the target is 1.25", excess <= 1.25)
-    one, two = (statistics.median(step_seconds(runs[ranks])) for ranks in (1, 2))
-    bench.report(f"{one:.1f} s and {two:.1f} s: {one / two:.2f} times as fast; the target is 1.7", one / two >= 1.7)
+    pairs = [(runs[1], runs[2]), *((train(1, 16384), train(2, 16384)) for _ in range(2))]
+    seconds = [[run.steps[0]["step_seconds"] for run in pair] for pair in pairs]
+    gain = statistics.median(one / two for one, two in seconds)
+    bench.report(", ".join(f"{one:.1f} s and {two:.1f} s" for one, two in seconds))
+    bench.report(f"two ranks are {gain:.2f} times as fast; the target is 1.7", gain >= 1.7)
 
 
 def disk_rates(folder: Path, size: int) -> tuple[float, float]:
-    """Bytes a second that dd reads, and writes over what is there, past the page cache."""
+    """The most bytes a second that dd reads, and writes over what is there, past the page cache, in three tries."""
     file = folder / "rates"
 
     def rate(*words: str) -> float:
@@ -52,8 +51,8 @@ def disk_rates(folder: Path, size: int) -> tuple[float, float]:
         return (size >> 26 << 26) / (time.perf_counter() - began)
 
     writing = ("if=/dev/zero", f"of={file}", "oflag=direct", "conv=notrunc")
-    rate(*writing)
-    written, read = rate(*writing), rate(f"if={file}", "of=/dev/null", "iflag=direct")
+    tries = [(rate(*writing), rate(f"if={file}", "of=/dev/null", "iflag=direct")) for _ in range(3)]
+    written, read = map(max, zip(*tries, strict=True))
     file.unlink()
     return read, written
 
@@ -72,14 +71,13 @@ def from_disk(bench: Bench) -> None:
         f"SLURM_MEM_PER_NODE={state // 4 >> 20}",
         f"OMP_NUM_THREADS={os.cpu_count()}",
     ]
-    before = disk_rates(bench.folder, state)
     run = bench.train(1, settings, limit)
-    read, written = map(statistics.mean, zip(before, disk_rates(bench.folder, state), strict=True))
+    read, written = disk_rates(bench.folder, state)
     peak = run.largest("peak_host_bytes")
     bench.report(f"{mebibytes(state)} of state in {mebibytes(peak)}: {state / peak:.1f} times", 4 * peak <= state)
     # Both passes read the weights, and the gradients are written. The update reads four arrays and writes three.
     least = 6 * weights / read + 4 * weights / written
-    seconds = step_seconds(run)
+    seconds = [step["step_seconds"] for step in run.steps[1:]]
     step = statistics.median(seconds)
     bench.report(f"the disk reads {read / 1e9:.2f} GB/s and writes {written / 1e9:.2f}, which allows {least:.2f} s")
     spread = f"{step:.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"

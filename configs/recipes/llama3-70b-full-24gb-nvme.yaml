@@ -6,4 +6,4 @@ sample_packing: true
 global_batch_size: 32
 cluster:
   nodes:
-    - {count: 1, gpus: 1, gpu: rtx3090, host_memory: 128GiB, local_disk: 2TiB}
+    - {count: 1, gpus: 1, gpu: rtx3090, host_memory: 128GiB, local_disk: 2048GiB}

@@ -9,4 +9,4 @@ sample_packing: true
 global_batch_size: 8
 cluster:
   nodes:
-    - {count: 1, gpus: 8, gpu: h100-80gb, host_memory: 1TiB}
+    - {count: 1, gpus: 8, gpu: h100-80gb, host_memory: 1024GiB}

@@ -5,4 +5,4 @@ sample_packing: true
 global_batch_size: 1
 cluster:
   nodes:
-    - {count: 1, gpus: 8, gpu: h100-80gb, host_memory: 2TiB}
+    - {count: 1, gpus: 8, gpu: h100-80gb, host_memory: 2048GiB}

@@ -156,12 +156,13 @@ class PreferenceFormat::Reader {
     return keys.contains(dataset_.variant) ? keys.at(dataset_.variant) : "prompt";
   }
 
-  static std::string member_of(Json& turn, const std::string& key, Account& account) {
+  static std::string member_of(const Json& turn, const std::string& key, Account& account) {
     if (!turn.contains(key)) throw InputError("a turn has no `{}`. Give each a role and a content.", key);
-    return text_in(turn[key], key, account);
+    Json copy = turn[key];  // text_in takes the text out, and a role may be read twice
+    return text_in(copy, key, account);
   }
 
-  std::string role_of(Json& turn, Account& account) const {
+  std::string role_of(const Json& turn, Account& account) const {
     const std::string speaker = member_of(turn, dataset_.message_field_role, account);
     return dataset_.role_of.contains(speaker) ? dataset_.role_of.at(speaker) : speaker;
   }
@@ -196,7 +197,7 @@ class PreferenceFormat::Reader {
       result.prompt += fixed_turn("user", text_in(record.take_required(key, field_remedy), key, account));
     } else {
       record.take(key);  // it repeats the first question
-      for (Json& turn : history) {
+      for (const Json& turn : history) {
         const std::string role = role_of(turn, account);
         result.prompt += fixed_turn(role, member_of(turn, dataset_.message_field_content, account));
       }

@@ -34,6 +34,7 @@ def model(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     if request.param == "smollm2":
         shutil.copytree(places.sample("tokenizers/smollm2"), folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
     else:
         write_folder(folder, request.param)
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -74,7 +75,12 @@ def by_trl(folder, model, rl, records, template=None):
     return samples
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+# SmolLM2's tokenizer merges the blank line that ends Llama 3's prompts. A test below covers that case.
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [*(("llama-2", it) for it in TEMPLATES), *(("smollm2", it) for it in TEMPLATES[1:])],
+    indirect=["model"],
+)
 def test_conversations_on_real_templates(tmp_path, model, name):
     template = places.sample(f"chat-templates/{name}.jinja").read_text()
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
@@ -110,7 +116,19 @@ def test_conversations_on_real_templates(tmp_path, model, name):
     check("orpo", implicit, as_texts(str), type="chat_template.argilla")
 
 
-@pytest.mark.parametrize("markup", ["chatml", "llama3"])
+@pytest.mark.parametrize("model", ["smollm2"], indirect=True)
+def test_a_token_that_the_answer_changes_belongs_to_the_answer(tmp_path, model):
+    """TRL joins the prompt's own tokens to the rest of the whole text's, which here gives a third line break."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    chosen, _ = prepare(tmp_path, model, [{"prompt": "Say\n\n", "chosen": "yes", "rejected": "no"}], rl="dpo").samples
+    whole, start = tokenizer.encode("Say\n\nyes<|im_end|>"), len(tokenizer.encode("Say"))
+    assert tokenizer.encode("Say\n\n")[start] != whole[start]
+    assert chosen == {"input_ids": whole, "labels": [-100] * start + whole[start:]}
+
+
+@pytest.mark.parametrize(
+    ("model", "markup"), [("llama-2", "chatml"), ("llama-2", "llama3"), ("smollm2", "chatml")], indirect=["model"]
+)
 def test_the_types_with_a_markup_of_their_own(tmp_path, model, markup):
     header, ending, gap = {
         "chatml": ("<|im_start|>{}\n", "<|im_end|>", "\n"),
@@ -233,4 +251,4 @@ def test_a_table_gives_what_json_gives(tmp_path, bytewise):
 )
 def test_a_bad_record_is_refused_with_its_place(tmp_path, bytewise, rl, kind, record, words):
     error = prepare(tmp_path, bytewise, [record], {"type": kind}, status=2, rl=rl).stderr
-    assert words in error and "records.jsonl:1" in error
+    assert words in error and "records.jsonl, line 1" in error

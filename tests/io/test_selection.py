@@ -53,7 +53,8 @@ def test_a_long_sample_is_cut_or_refused(job, tmp_path):
     kept, report = prepare(job, sequence_len=10, excess_length_strategy="truncate")
     assert kept == [{key: ids[:10] for key, ids in it.items()} for it in SAMPLES] and "Cut 18 down" in report
     assert (
-        "data.jsonl:9: it has 11 tokens" in prepare(job, status=2, sequence_len=10, excess_length_strategy="raise")[1]
+        "data.jsonl, line 9: it has 11 tokens"
+        in prepare(job, status=2, sequence_len=10, excess_length_strategy="raise")[1]
     )
     chats = {"path": str(write_lines(tmp_path / "chat.jsonl", [{"messages": TALK}])), "type": "chat_template"}
     job.settings["base_model"] = str(model_with_tokenizer(tmp_path / "model"))

@@ -20,7 +20,8 @@ OBJECTIVES = {
     "orpo": ({"orpo_alpha": 0.7}, {"beta": 0.7}),
     "simpo": ({"rl_beta": 2, "simpo_gamma": 0.3, "cpo_alpha": 0.2}, {"beta": 2, "simpo_gamma": 0.3, "cpo_alpha": 0.2}),
     # With all the data in one batch, TRL's baseline is the same as Ballast's.
-    "kto": ({"kto_desirable_weight": 0.6, "global_batch_size": 12}, {"desirable_weight": 0.6}),
+    # A prompt with another record's answer takes up to 31 tokens, and TRL wouldn't cut it.
+    "kto": ({"kto_desirable_weight": 0.6, "global_batch_size": 12, "sequence_len": 32}, {"desirable_weight": 0.6}),
 }
 SCORES = "reference-scores.jsonl"
 SAVING = {"save_strategy": "steps", "save_steps": 1}
@@ -70,8 +71,8 @@ def test_each_objective_matches_trl_on_any_ranks(tmp_path, rl, lora):
         ({"rpo_alpha": 0.4, "dpo_norm_loss": True}, {"loss_type": ["sigmoid_norm", "sft"], "loss_weights": [1, 0.4]}),
         ({"dpo_loss_type": ["robust"], "dpo_label_smoothing": 0.2}, {"loss_type": ["robust"], "label_smoothing": 0.2}),
         (
-            {"dpo_loss_type": ["hinge", "apo_zero", "apo_down"], "dpo_loss_weights": [0.5, 2, 1], "rl_beta": 2},
-            {"loss_type": ["hinge", "apo_zero", "apo_down"], "loss_weights": [0.5, 2, 1], "beta": 2},
+            {"dpo_loss_type": ["hinge", "apo_zero", "apo_down"], "dpo_loss_weights": [0.5, 2, 1], "rl_beta": 0.5},
+            {"loss_type": ["hinge", "apo_zero", "apo_down"], "loss_weights": [0.5, 2, 1], "beta": 0.5},
         ),
         # TRL's `sigmoid` leaves out the smoothing. Its `aot`, on one pair at a time, is the smoothed loss.
         (
