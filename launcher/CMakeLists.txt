@@ -5,7 +5,7 @@ ballast_library(launcher_common common)
 target_link_libraries(ballast_launcher_common PUBLIC ballast_slurm PRIVATE ballast_model Boost::program_options)
 
 # All but the programs' mains, so that tests can link it.
-ballast_sources(sources . growth helper report submit supervisor)
+ballast_sources(sources . advise growth helper report submit supervisor)
 list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
 add_library(ballast_launcher STATIC ${sources})
 ballast_defaults(ballast_launcher)

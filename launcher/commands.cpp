@@ -10,6 +10,7 @@
 #include "io/data/export.h"
 #include "io/data/source.h"
 #include "io/log.h"
+#include "launcher/advise/advise.h"
 #include "launcher/init.h"
 #include "launcher/launch.h"
 #include "launcher/local_hardware.h"
@@ -115,6 +116,9 @@ std::vector<Command> all_commands() {
                       {"ranks,n", value, "RANKS", "plan for this many ranks on this machine, if there is no `cluster`"},
                       as_fresh}),
        plan},
+      {config_syntax("advise", "list a few ways to run the job on this cluster, and print one of them as config",
+                     "ballast advise lora.yaml", {json}),
+       advise},
       {config_syntax("prepare", "fetch the model, and tokenise and pack the data, so that the job can run offline",
                      "ballast prepare lora.yaml --show 2",
                      {{"show", value, "N", "print N samples, with the trained tokens marked"},
@@ -137,20 +141,28 @@ std::vector<Command> all_commands() {
                      "ballast submit lora.yaml --set slurm.time=12:00:00",
                      {{"dry-run", flag, "", "print the batch script, and neither fetch, prepare nor submit"},
                       {"prepare-in-job", flag, "", "leave tokenising the data to the job"},
-                      fresh_option}),
+                      {"sweep", Option::Kind::values, "'KEY=[A, B]'",
+                       "a run for each value, in folders under output_dir; repeat it for a grid"},
+                      fresh_option,
+                      profile_option}),
        submit},
-      {{"status", "RUN", "say where the run in an output_dir stands", "ballast status outputs/run", {json}}, status},
+      {{"status",
+        "RUN...",
+        "say where the run in an output_dir stands, or compare several runs or those of a sweep",
+        "ballast status outputs/run",
+        {json}},
+       status},
       {{"stop",
         "RUN",
-        "save and stop the run in an output_dir, or take it out of the queue",
+        "save and stop the run or the sweep in an output_dir, or take it out of the queue",
         "ballast stop outputs/run",
         {{"no-wait", flag, "", "return as soon as the run has been asked"}}},
        stop},
       {{"report",
-        "RUN",
-        "write one HTML page of a run's curves, memory, restarts and checkpoints",
+        "RUN...",
+        "write one HTML page of a run's curves, memory, restarts and checkpoints, or one that compares several runs",
         "ballast report outputs/run",
-        {{"output,o", value, "FILE", "in place of RUN/report.html"}}},
+        {{"output,o", value, "FILE", "in place of RUN/report.html, or for several runs comparison.html"}}},
        report},
       {generate_syntax(), nullptr},
       {{"consolidate",

@@ -24,6 +24,8 @@ bool is_held(const fs::path& run_folder);
 struct Situation {
   explicit Situation(const fs::path& run_folder);
 
+  bool is_active() const { return is_held || is_in_queue || !others.empty() || name == "queued"; }
+
   bool is_held;
   RunState state;
   std::optional<slurm::JobStatus> job;

@@ -11,7 +11,9 @@
 #include "io/json.h"
 #include "io/log.h"
 #include "io/run/metrics.h"
+#include "launcher/comparison.h"
 #include "launcher/situation.h"
+#include "launcher/sweep.h"
 
 namespace ballast {
 namespace {
@@ -19,63 +21,9 @@ namespace {
 constexpr double seconds_to_bear_silence = 30;
 constexpr double seconds_to_leave_queue = 15;
 
-fs::path run_folder_at(const std::string& path) {
-  std::error_code error;
-  if (!fs::exists(launch_folder(path), error) && !fs::exists(fs::path(path) / "metrics.jsonl", error) &&
-      checkpoint::list_checkpoints(path).empty())
-    throw InputError("{} {}. Give the output_dir of a run.", path,
-                     fs::exists(path, error) ? "holds no run" : "doesn't exist");
-  return path;
-}
-
 template <typename T>
 Json or_null(bool is_known, const T& value) {
   return is_known ? Json(value) : Json();
-}
-
-Json describe(const fs::path& folder) {
-  const Situation now(folder);
-  const RunState& state = now.state;
-  const std::vector<StepMetrics> steps = read_last_steps(folder);
-  const std::optional<checkpoint::Start> newest = checkpoint::newest_in(folder);
-  const int64_t step = std::max(state.step, steps.empty() ? 0 : steps.back().step);
-  const int64_t total = state.total_steps == 0 && newest ? newest->manifest.position.total_steps : state.total_steps;
-  std::vector<double> times(steps.size());
-  std::ranges::transform(steps, times.begin(), &StepMetrics::step_seconds);
-  std::ranges::sort(times);
-
-  Json json = {{"state", now.name}, {"step", step}, {"total_steps", or_null(total > 0, total)}};
-  json["loss"] = steps.empty() ? Json() : Json(steps.back().loss);
-  json["seconds_left"] =
-      times.empty() || total == 0
-          ? Json()
-          : Json(times[times.size() / 2] *
-                 static_cast<double>(now.name == "completed" ? 0 : std::max<int64_t>(0, total - step)));
-  json["ranks"] = state.ranks == 0 && !steps.empty() ? steps.back().world_size : state.ranks;
-  json["hosts"] = state.hosts;
-  json["slurm_job"] = or_null(!state.slurm_job.empty(), state.slurm_job);
-  json["slurm_seconds_left"] =
-      now.job && now.job->is_running() && now.job->seconds_left ? Json(*now.job->seconds_left) : Json();
-  json["slurm_jobs"] = Json::array();
-  std::vector<slurm::JobPart> parts = now.job.value_or(slurm::JobStatus()).parts;
-  for (const auto& [id, job] : now.others) parts.insert(parts.end(), job.parts.begin(), job.parts.end());
-  for (const slurm::JobPart& part : parts)
-    json["slurm_jobs"].push_back({{"id", part.id}, {"state", part.state}, {"hosts", part.nodes}});
-  json["restarts"] = Json::array();
-  for (const Restart& restart : state.restarts)
-    json["restarts"].push_back({{"time", restart.time},
-                                {"step", restart.step},
-                                {"cause", restart.cause},
-                                {"is_failure", restart.is_failure},
-                                {"steps_repeated", or_null(restart.steps_repeated >= 0, restart.steps_repeated)}});
-  int64_t kept_step = newest ? newest->manifest.position.step : 0;
-  if (const auto mirror = checkpoint::MirrorRecord::read(folder); mirror && now.is_held)
-    kept_step = std::max(kept_step, mirror->step);
-  json["steps_at_risk"] = now.name == "completed" ? 0 : std::max<int64_t>(0, step - kept_step);
-  json["checkpoint"] = newest ? Json(text_of(newest->checkpoint)) : Json();
-  json["error"] = or_null(now.name == "failed", state.error);
-  json["note"] = or_null(!now.note.empty(), now.note);
-  return json;
 }
 
 std::string count_of_steps(int64_t count) { return fmt::format("{} step{}", count, count == 1 ? "" : "s"); }
@@ -92,6 +40,9 @@ std::string as_text(const Json& json) {
   if (has("note")) add("note", json["note"]);
   add("step", json["step"].dump() + (has("total_steps") ? " of " + json["total_steps"].dump() : ""));
   if (has("loss")) add("loss", fmt::format("{:.4f}", json["loss"].get<double>()));
+  if (has("eval_loss"))
+    add("evaluation", fmt::format("{:.4f}; the best was {:.4f}, at step {}", json["eval_loss"].get<double>(),
+                                  json["best_eval_loss"].get<double>(), json["best_eval_step"].dump()));
   if (has("seconds_left") && json["seconds_left"] > 0)
     add("time left", format_duration(json["seconds_left"]) + " of training");
   const auto hosts = json["hosts"].get<std::vector<std::string>>();
@@ -154,26 +105,13 @@ void wait_for_empty_queue(const RunState& state) {
   }
 }
 
-}  // namespace
-
-Json describe_run_at(const std::string& path) { return describe(run_folder_at(path)); }
-
-ExitStatus status(const Arguments& arguments) {
-  const Json json = describe_run_at(arguments.operand());
-  fmt::print("{}",
-             arguments.has("json") ? json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n" : as_text(json));
-  return ExitStatus::done;
-}
-
-ExitStatus stop(const Arguments& arguments) {
-  const fs::path folder = run_folder_at(arguments.operand());
+ExitStatus stop_run(const fs::path& folder, bool waits) {
   Situation now(folder);
-  if (!now.is_held && !now.is_in_queue && now.others.empty() && now.name != "queued") {
+  if (!now.is_active()) {
     log::info("Nothing is running in {}: the run is {}", text_of(folder), now.name);
     return ExitStatus::done;
   }
   request_stop(folder);  // which a job that is just starting, or is queued out of reach, will find
-  const bool waits = !arguments.has("no-wait");
   if ((now.is_held || now.is_silent) && (waits || now.name != "queued")) {
     log::info("Asked the run to save and stop");
     if (!waits) return ExitStatus::done;
@@ -189,9 +127,96 @@ ExitStatus stop(const Arguments& arguments) {
                   now.state.slurm_job);
   }
   if (waits) wait_for_empty_queue(now.state);
-  const Json end = describe(folder);
+  const Json end = describe_run(folder);
   fmt::print("{}", as_text(end));
   return end["state"] == "failed" || end["state"] == "interrupted" ? ExitStatus::failed : ExitStatus::done;
+}
+
+// All the runs are asked first, so that none starts on the nodes that another leaves. One that fails to stop doesn't
+// keep the others running.
+ExitStatus stop_sweep(const std::vector<fs::path>& runs, bool waits) {
+  for (const fs::path& run : runs)
+    if (Situation(run).is_active()) request_stop(run);
+  ExitStatus status = ExitStatus::done;
+  for (const fs::path& run : runs) {
+    log::info("Stopping {}", text_of(run));
+    try {
+      if (stop_run(run, waits) != ExitStatus::done) status = ExitStatus::failed;
+    } catch (const Failure& failure) {
+      log::warning("{}", failure.what());
+      status = ExitStatus::failed;
+    }
+  }
+  return status;
+}
+
+}  // namespace
+
+Json describe_run(const fs::path& folder) {
+  const Situation now(folder);
+  const RunState& state = now.state;
+  const std::vector<StepMetrics> steps = read_last_steps(folder);
+  const std::optional<checkpoint::Start> newest = checkpoint::newest_in(folder);
+  const int64_t step = std::max(state.step, steps.empty() ? 0 : steps.back().step);
+  const int64_t total = state.total_steps == 0 && newest ? newest->manifest.position.total_steps : state.total_steps;
+  std::vector<double> times(steps.size());
+  std::ranges::transform(steps, times.begin(), &StepMetrics::step_seconds);
+  std::ranges::sort(times);
+
+  Json json = {{"state", now.name}, {"step", step}, {"total_steps", or_null(total > 0, total)}};
+  json["loss"] = steps.empty() ? Json() : Json(steps.back().loss);
+  const std::optional<EvaluationLosses> losses = read_evaluation_losses(folder);
+  json["eval_loss"] = losses ? Json(losses->last) : Json();
+  json["best_eval_loss"] = losses ? Json(losses->best) : Json();
+  json["best_eval_step"] = losses ? Json(losses->best_step) : Json();
+  json["seconds_left"] =
+      times.empty() || total == 0
+          ? Json()
+          : Json(times[times.size() / 2] *
+                 static_cast<double>(now.name == "completed" ? 0 : std::max<int64_t>(0, total - step)));
+  json["ranks"] = state.ranks == 0 && !steps.empty() ? steps.back().world_size : state.ranks;
+  json["hosts"] = state.hosts;
+  json["slurm_job"] = or_null(!state.slurm_job.empty(), state.slurm_job);
+  json["slurm_seconds_left"] =
+      now.job && now.job->is_running() && now.job->seconds_left ? Json(*now.job->seconds_left) : Json();
+  json["slurm_jobs"] = Json::array();
+  std::vector<slurm::JobPart> parts = now.job.value_or(slurm::JobStatus()).parts;
+  for (const auto& [id, job] : now.others) parts.insert(parts.end(), job.parts.begin(), job.parts.end());
+  for (const slurm::JobPart& part : parts)
+    json["slurm_jobs"].push_back({{"id", part.id}, {"state", part.state}, {"hosts", part.nodes}});
+  json["restarts"] = Json::array();
+  for (const Restart& restart : state.restarts)
+    json["restarts"].push_back({{"time", restart.time},
+                                {"step", restart.step},
+                                {"cause", restart.cause},
+                                {"is_failure", restart.is_failure},
+                                {"steps_repeated", or_null(restart.steps_repeated >= 0, restart.steps_repeated)}});
+  int64_t kept_step = newest ? newest->manifest.position.step : 0;
+  if (const auto mirror = checkpoint::MirrorRecord::read(folder); mirror && now.is_held)
+    kept_step = std::max(kept_step, mirror->step);
+  json["steps_at_risk"] = now.name == "completed" ? 0 : std::max<int64_t>(0, step - kept_step);
+  json["checkpoint"] = newest ? Json(text_of(newest->checkpoint)) : Json();
+  json["error"] = or_null(now.name == "failed", state.error);
+  json["note"] = or_null(!now.note.empty(), now.note);
+  return json;
+}
+
+ExitStatus status(const Arguments& arguments) {
+  const std::vector<fs::path> runs = runs_at(arguments.operands());
+  const bool compares = runs.size() > 1 || is_sweep(arguments.operand());
+  const Json json = compares ? compare_runs(runs) : describe_run(runs[0]);
+  if (arguments.has("json")) {
+    fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));
+  } else {
+    fmt::print("{}", compares ? aligned(table_of(json)) : as_text(json));
+  }
+  return ExitStatus::done;
+}
+
+ExitStatus stop(const Arguments& arguments) {
+  const std::vector<fs::path> runs = runs_at(arguments.operands());
+  const bool waits = !arguments.has("no-wait");
+  return is_sweep(arguments.operand()) ? stop_sweep(runs, waits) : stop_run(runs[0], waits);
 }
 
 }  // namespace ballast

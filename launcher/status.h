@@ -7,8 +7,8 @@
 // `ballast status` and `ballast stop`. Both work from any host that sees the run's folder, however the run was started.
 namespace ballast {
 
-// What `ballast status --json` prints. Throws InputError unless `path` holds a run.
-Json describe_run_at(const std::string& path);
+// What `ballast status --json` prints for the run in a folder.
+Json describe_run(const fs::path& folder);
 
 ExitStatus status(const Arguments& arguments);
 ExitStatus stop(const Arguments& arguments);

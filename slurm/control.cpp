@@ -106,12 +106,17 @@ Finished try_submitting(const Words& arguments) {
   return call(Words{"sbatch", "--test-only"} + arguments, environment_without_job());
 }
 
-bool would_start_now(const Words& arguments) {
-  constexpr int64_t clock_error = 5;
-  const std::string answer = try_submitting(arguments).text();
+std::optional<double> seconds_to_start(const Finished& answer) {
+  const std::string text = answer.text();
   std::smatch found;
-  return std::regex_search(answer, found, std::regex(R"(to start at (\d{1,12}) )")) &&
-         std::stoll(found.str(1)) <= std::time(nullptr) + clock_error;
+  if (!std::regex_search(text, found, std::regex(R"(to start at (\d{1,12}) )"))) return {};
+  return std::max(0.0, std::difftime(std::stoll(found.str(1)), std::time(nullptr)));
+}
+
+bool would_start_now(const Words& arguments) {
+  constexpr double clock_error = 5;
+  const std::optional<double> wait = seconds_to_start(try_submitting(arguments));
+  return wait && *wait <= clock_error;
 }
 
 Finished requeue_job(const JobId& job) {
@@ -157,6 +162,27 @@ std::map<std::string, NodeStatus> query_nodes(const std::vector<std::string>& na
     if (!(std::istringstream(line) >> name >> node.memory >> node.state >> node.gres)) continue;
     node.memory <<= 20;
     nodes[name] = node;
+  }
+  return nodes;
+}
+
+std::vector<PartitionNode> query_partitions() {
+  const Finished answer = call({"sinfo", "--noheader", "--Node", "--exact", "--format=%N %R %a %l %s %m %T %G %f"});
+  if (!answer.is_success) throw Failure("Slurm can't be asked for its partitions: {}", answer.text());
+  std::vector<PartitionNode> nodes;
+  for (const std::string& line : answer.lines) {
+    std::string name;
+    std::string availability;
+    std::string sizes;  // such as 1-infinite
+    PartitionNode node;
+    std::istringstream fields(line);
+    fields >> name >> node.partition >> availability >> node.time_limit >> sizes >> node.status.memory >>
+        node.status.state >> node.status.gres >> node.features;
+    if (!fields || availability != "up") continue;
+    node.status.memory <<= 20;
+    if (const std::string most = sizes.substr(sizes.find('-') + 1); is_number(most) && most.size() < 10)
+      node.most_nodes = std::stoll(most);
+    nodes.push_back(std::move(node));
   }
   return nodes;
 }

@@ -33,6 +33,9 @@ JobId submit_script(const fs::path& script, const Words& arguments, double secon
 // Whether sbatch would take a job, and the nodes that are up could run it. Nothing is queued.
 Finished try_submitting(const Words& arguments);
 
+// From what try_submitting returned: how long Slurm expects the job to wait. Empty if it doesn't say.
+std::optional<double> seconds_to_start(const Finished& answer);
+
 // Whether Slurm expects that it would start such a job at once.
 bool would_start_now(const Words& arguments);
 
@@ -54,6 +57,18 @@ struct NodeStatus {
 
 // Empty if Slurm can't be asked.
 std::map<std::string, NodeStatus> query_nodes(const std::vector<std::string>& names);
+
+// A node as a member of one partition.
+struct PartitionNode {
+  std::string partition;
+  NodeStatus status;
+  std::string features;  // with commas between them
+  std::string time_limit;
+  std::optional<int64_t> most_nodes;  // that a job may have
+};
+
+// The nodes of the partitions that this user sees and that are up. Throws Failure if Slurm can't be asked.
+std::vector<PartitionNode> query_partitions();
 
 // The settings that `scontrol show WHAT...` prints as NAME=VALUE. Empty if Slurm can't be asked.
 std::map<std::string, std::string> show(const Words& what);

@@ -4,6 +4,10 @@ target_link_libraries(ballast_model PUBLIC ballast_io)
 ballast_library(plan plan)
 target_link_libraries(ballast_plan PUBLIC ballast_checkpoint PRIVATE ballast_slurm ${CMAKE_DL_LIBS})
 # What a rank's libraries take on a CPU. With a tiny model they measure 390 and 165 MiB.
+if(BALLAST_CUDA)
+  string(REPLACE ";" " " gpu_architectures "${TORCH_CUDA_ARCH_LIST}")
+endif()
+set_source_files_properties(plan/hardware.cpp PROPERTIES COMPILE_DEFINITIONS BALLAST_GPU_ARCHITECTURES="${gpu_architectures}")
 set_source_files_properties(plan/buffers.cpp PROPERTIES COMPILE_DEFINITIONS
                                                         BALLAST_PROCESS_MEBIBYTES=$<IF:$<BOOL:${BALLAST_CUDA}>,512,256>)
 

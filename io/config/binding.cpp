@@ -91,6 +91,24 @@ Codec<double> count_or_share() {
 }
 
 Codec<int64_t> size() { return {read_size, write_size, "size"}; }
+
+Codec<int64_t> link_rate() {
+  constexpr double bytes_in_megabit = 125'000;
+  const auto read = [](const Value& value) -> int64_t {
+    const std::string text = lower_case(value.text);
+    const size_t unit_start = text.find_last_of("0123456789.") + 1;
+    std::string unit = text.substr(unit_start);
+    std::erase(unit, ' ');
+    if (unit.ends_with("/s")) unit.resize(unit.size() - 2);
+    const double scale = unit == "gbit" || unit == "gbps" ? 1000 : unit == "mbit" || unit == "mbps" ? 1 : 0;
+    const double megabits = number_of(text.substr(0, unit_start)).value_or(0) * scale;
+    if (megabits < 1 || megabits > 1e9) reject(value, "a rate in bits, such as 100Gbit");
+    return std::llround(megabits * bytes_in_megabit);
+  };
+  const auto write = [](int64_t rate) { return fmt::format("{}Mbit", static_cast<double>(rate) / bytes_in_megabit); };
+  return {read, write, "rate"};
+}
+
 Codec<std::string> text() { return textual(read_string, "name"); }
 Codec<std::string> output_path() { return textual(read_path, "folder"); }
 Codec<std::string> template_or_its_file() { return textual(read_template, "template or file"); }

@@ -88,6 +88,7 @@ Codec<int64_t> integer(int64_t lowest, int64_t highest = 1'000'000'000);
 Codec<double> number(Range range);
 Codec<double> count_or_share();  // a whole number, or a fraction below 1
 Codec<int64_t> size();
+Codec<int64_t> link_rate();  // written in Gbit or Mbit a second, and held in bytes a second
 Codec<std::string> text();
 Codec<std::string> output_path();
 Codec<std::string> input_path();

@@ -281,7 +281,8 @@ struct NodeGroup {
   std::string constraint;
   std::string gres;
   std::string time;
-  std::optional<int64_t> local_disk;  // bytes free in offload.folder
+  std::optional<int64_t> local_disk;     // bytes free in offload.folder
+  std::optional<int64_t> device_memory;  // bytes that each GPU has, if they aren't those of its model
 
   bool operator==(const NodeGroup&) const = default;
 };
@@ -292,7 +293,8 @@ struct HardwareConfig {
   std::vector<std::string> simulated_gpu = {"a100-80gb"};  // one for all, or one for each rank
   std::vector<NodeGroup> nodes;                            // cluster.nodes
   std::string offload_folder;  // on each node's own disk, before its variables are expanded; empty if there is none
-  std::optional<int64_t> disk_rate;  // of that disk, in bytes a second
+  std::optional<int64_t> disk_rate;     // of that disk, in bytes a second
+  std::optional<int64_t> network_rate;  // between nodes, in bytes a second
 
   bool operator==(const HardwareConfig&) const = default;
 };

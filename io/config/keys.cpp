@@ -13,6 +13,8 @@ Keys node_group_keys(NodeGroup& group) {
   add(keys, "gpus", honoured, held_in(group.gpus, integer(1, 1024)), "GPUs in each; on CPUs, ranks.");
   add(keys, "gpu", honoured, held_in(group.gpu, text()), "Their model, such as `a100-80gb`; `device: cpu` needs none.");
   add(keys, "host_memory", honoured, held_in(group.host_memory, size()), "What the job gets of each. Required.");
+  add(keys, "device_memory", honoured, held_in(group.device_memory, size()),
+      "What each GPU has, if the plan is to assume another size than that of `gpu`.");
   add(keys, "local_disk", honoured, held_in(group.local_disk, size()), "What is free in `offload.folder` on each.");
   add(keys, "cpus", honoured, held_in(group.cpus, integer(1, 65536)), "Cores to ask for on each.");
   add(keys, "partition", honoured, held_in(group.partition, text()), "For sbatch, as are the next three.");
@@ -177,6 +179,8 @@ void add_hardware_keys(Keys& keys, HardwareConfig& hardware) {
   add(keys, "simulated_gpu", honoured, listed_in(hardware.simulated_gpu, text(), "[]"),
       "What `simulated` behaves as, on all ranks or on each.");
   add_list(keys, "cluster.nodes", hardware.nodes, node_group_keys, "Groups of nodes to plan for.");
+  add(keys, "cluster.network", honoured, held_in(hardware.network_rate, link_rate()),
+      "A node's link to the others, for the estimate. Without it, the measured rate is used, or 100Gbit.");
 }
 
 }  // namespace

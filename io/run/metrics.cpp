@@ -122,6 +122,21 @@ std::vector<StepMetrics> read_last_steps(const fs::path& run_folder) {
   return steps;
 }
 
+std::optional<EvaluationLosses> read_evaluation_losses(const fs::path& run_folder) {
+  std::optional<EvaluationLosses> found;
+  std::ifstream lines(run_folder / "metrics.jsonl");
+  for (std::string text; std::getline(lines, text);) {
+    if (text.find("eval_loss") == std::string::npos) continue;  // a long run has far more lines of steps
+    const Json line = Json::parse(text, nullptr, false);
+    if (!line.is_object() || !line.value("eval_loss", Json()).is_number() || !line.value("step", Json()).is_number())
+      continue;
+    const double loss = line["eval_loss"];
+    if (!found || loss < found->best) found = {loss, loss, line["step"]};
+    found->last = loss;
+  }
+  return found;
+}
+
 void write_summary(const fs::path& run_folder, const RunSummary& summary) {
   Json ranks = Json::array();
   for (const RankSummary& rank : summary.ranks) {
@@ -132,6 +147,9 @@ void write_summary(const fs::path& run_folder, const RunSummary& summary) {
     if (rank.touched_device_bytes >= 0) ranks.back()["touched_device_bytes"] = rank.touched_device_bytes;
   }
   Json json = {{"status", summary.status}, {"steps", summary.steps}, {"ranks", std::move(ranks)}};
+  const std::optional<EvaluationLosses> losses = read_evaluation_losses(run_folder);
+  json["eval_loss"] = losses ? Json(losses->last) : Json();
+  json["best_eval_loss"] = losses ? Json(losses->best) : Json();
   if (!summary.error.empty()) json["error"] = summary.error;
   write_atomically(run_folder / "summary.json", json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
 }

@@ -64,6 +64,15 @@ void for_metrics(const fs::path& run_folder, const std::function<void(const Json
 // The last lines of steps in a run's metrics.jsonl, with their step, loss, time and ranks. None if there is no file.
 std::vector<StepMetrics> read_last_steps(const fs::path& run_folder);
 
+struct EvaluationLosses {
+  double last;
+  double best;
+  int64_t best_step;
+};
+
+// From a run's metrics.jsonl. Empty if the run has no evaluation with a finite loss.
+std::optional<EvaluationLosses> read_evaluation_losses(const fs::path& run_folder);
+
 struct RankSummary {
   int64_t planned_device_bytes;
   int64_t peak_device_bytes;

@@ -102,7 +102,7 @@ Arguments::Arguments(const Syntax& syntax, const std::vector<std::string>& words
   for (const po::option& option : parsed) {
     if (option.string_key.empty()) {
       if (syntax.operand.empty()) refuse(fmt::format("\"{}\" isn't an option", option.value.front()));
-      if (operands_.size() == names.size())
+      if (operands_.size() == names.size() && !syntax.operand.ends_with("..."))
         refuse(fmt::format("takes one {}, and \"{}\" is a second", names.back(), option.value.front()));
       if (!option.value.front().empty()) operands_.push_back(option.value.front());
       continue;
@@ -112,11 +112,18 @@ Arguments::Arguments(const Syntax& syntax, const std::vector<std::string>& words
     std::vector<std::string>& values = values_[option.string_key];
     values.insert(values.end(), option.value.begin(), option.value.end());
   }
-  if (operands_.size() < names.size()) refuse(fmt::format("{} is missing", names[operands_.size()]));
+  if (operands_.size() < names.size()) {
+    const std::string_view name = names[operands_.size()];
+    refuse(fmt::format("{} is missing", name.substr(0, name.find("..."))));
+  }
 }
 
 std::optional<std::string> Arguments::text(const std::string& option) const {
   return has(option) ? std::optional(values_.at(option).front()) : std::nullopt;
+}
+
+std::vector<std::string> Arguments::texts(const std::string& option) const {
+  return has(option) ? values_.at(option) : std::vector<std::string>();
 }
 
 std::optional<int> Arguments::count(const std::string& option) const {
@@ -140,10 +147,7 @@ Auto<DeviceKind> Arguments::device() const {
 }
 
 ConfigSource Arguments::config_source() const {
-  return {.file = operand(),
-          .overrides = has("set") ? values_.at("set") : std::vector<std::string>(),
-          .retune = has("retune"),
-          .check_model = check_local_model};
+  return {.file = operand(), .overrides = texts("set"), .retune = has("retune"), .check_model = check_local_model};
 }
 
 }  // namespace ballast

@@ -25,7 +25,7 @@ constexpr Option base_model_option{"base-model", Option::Kind::value, "MODEL",
 constexpr Option profile_option{"profile", Option::Kind::flag, "",
                                 "time the first steps' phases, into profile.json and trace.json"};
 
-// A command takes its operands, such as "MODEL DATA", and options.
+// A command takes its operands, such as "MODEL DATA", and options. With "RUN...", it takes one or more.
 struct Syntax {
   std::string_view name;
   std::string_view operand;
@@ -49,9 +49,11 @@ class Arguments {
   Arguments(const Syntax& syntax, const std::vector<std::string>& words);
 
   const std::string& operand(size_t index = 0) const { return operands_.at(index); }
+  const std::vector<std::string>& operands() const { return operands_; }
   bool has(const std::string& option) const { return values_.contains(option); }
   std::optional<std::string> text(const std::string& option) const;
-  std::optional<int> count(const std::string& option) const;  // throws InputError unless it is 1 to 65536
+  std::vector<std::string> texts(const std::string& option) const;  // of an option that may be repeated
+  std::optional<int> count(const std::string& option) const;        // throws InputError unless it is 1 to 65536
   Auto<DeviceKind> device() const;
   ConfigSource config_source() const;
 

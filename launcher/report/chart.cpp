@@ -77,6 +77,13 @@ std::string curve(std::span<const Point> points, const Axis& steps, const Axis& 
   return fmt::format(R"(<path class="range" d="{}"/><polyline points="{}"/>{})", ranges, line, dots);
 }
 
+std::string figure(std::string_view title, const std::string& remark, const std::string& svg) {
+  return fmt::format(R"(<figure><figcaption>{0} <span>{1}</span></figcaption>)"
+                     R"(<svg viewBox="0 0 524 226" role="img" aria-label="{0}, by step">{2}</svg></figure>)"
+                     "\n",
+                     escaped(title), remark, svg);
+}
+
 }  // namespace
 
 std::string escaped(std::string_view text) {
@@ -85,6 +92,24 @@ std::string escaped(std::string_view text) {
     safe +=
         std::string_view("<>&\"'").find(c) == std::string_view::npos ? std::string(1, c) : fmt::format("&#{};", int{c});
   return safe;
+}
+
+// Steps of the golden angle keep neighbours apart, however many there are.
+std::string colour_of(size_t series) {
+  return fmt::format(R"css(style="--line: hsl({} 70% 45%)")css", (213 + series * 137) % 360);
+}
+
+std::string comparison_chart(std::string_view title, const std::vector<Series>& series) {
+  std::vector<Point> all;
+  for (const Series& it : series) all.insert(all.end(), it.points.begin(), it.points.end());
+  if (all.empty()) return chart(title, all, 0, {});
+  const Axis steps{0, std::max(1.0, std::ranges::max(all, {}, &Point::step).step), left, right};
+  const Axis values = value_axis(all);
+  std::string svg = grid(steps, values);
+  for (size_t at = 0; at < series.size(); ++at)
+    svg += fmt::format("<g {}><title>{}</title>{}</g>", colour_of(at), escaped(series[at].name),
+                       curve(series[at].points, steps, values));
+  return figure(title, "", svg);
 }
 
 std::string chart(std::string_view title, const std::vector<Point>& points, int64_t last_step,
@@ -97,10 +122,8 @@ std::string chart(std::string_view title, const std::vector<Point>& points, int6
   for (const Mark& mark : marks)
     svg += fmt::format(R"(<path class="{}" d="M{:.1f} {}V{}"><title>step {}: {}</title></path>)", mark.kind,
                        steps.place_of(static_cast<double>(mark.step)), top, bottom, mark.step, escaped(mark.text));
-  return fmt::format(R"(<figure><figcaption>{0} <span>{1:.5g} at step {2:.0f}</span></figcaption>)"
-                     R"(<svg viewBox="0 0 524 226" role="img" aria-label="{0}, by step">{3}{4}</svg></figure>)"
-                     "\n",
-                     escaped(title), points.back().value, points.back().step, svg, curve(points, steps, values));
+  return figure(title, fmt::format("{:.5g} at step {:.0f}", points.back().value, points.back().step),
+                svg + curve(points, steps, values));
 }
 
 }  // namespace ballast::html

@@ -24,4 +24,15 @@ struct Mark {
 std::string chart(std::string_view title, const std::vector<Point>& points, int64_t last_step,
                   const std::vector<Mark>& marks);
 
+struct Series {
+  std::string name;
+  std::vector<Point> points;
+};
+
+// The attribute that gives an element the colour of the series at that place.
+std::string colour_of(size_t series);
+
+// Like `chart`, with a line in its own colour for each series.
+std::string comparison_chart(std::string_view title, const std::vector<Series>& series);
+
 }  // namespace ballast::html

@@ -6,8 +6,10 @@
 #include "checkpoint/start.h"
 #include "io/progress.h"
 #include "io/run/metrics.h"
+#include "launcher/comparison.h"
 #include "launcher/report/chart.h"
 #include "launcher/status.h"
+#include "launcher/sweep.h"
 
 namespace ballast {
 namespace {
@@ -30,11 +32,11 @@ polyline { fill: none; stroke: var(--line); stroke-width: 1.6; } .range { stroke
 path.restart, path.checkpoint { stroke: currentColor; stroke-width: 1.5; } path.checkpoint { stroke-dasharray: 2 4; }
 table { border-collapse: collapse; } th, td { text-align: left; padding: .25em 1.5em .25em 0; vertical-align: top; }
 tr { border-bottom: 1px solid var(--faint); } td:first-child { white-space: nowrap; }
-.memory { width: 12em; }
+.memory { width: 12em; } .swatch { color: var(--line); } .wide { overflow-x: auto; } .wide td { overflow-wrap: normal; }
 </style>
 )";
 
-std::string row_of(std::initializer_list<std::string> cells, std::string_view tag = "td") {
+std::string row_of(const std::vector<std::string>& cells, std::string_view tag = "td") {
   std::string row = "<tr>";
   for (const std::string& cell : cells) row += fmt::format("<{0}>{1}</{0}>", tag, cell);
   return row + "</tr>\n";
@@ -68,24 +70,33 @@ std::vector<Mark> marks_of(const fs::path& folder, const Json& status, const std
   return marks;
 }
 
-std::string charts(const fs::path& folder, int64_t last_step, const std::vector<Mark>& marks) {
-  constexpr auto shown =
-      std::to_array<std::pair<const char*, const char*>>({{"loss", "Loss"},
-                                                          {"eval_loss", "Evaluation loss"},
-                                                          {"learning_rate", "Learning rate"},
-                                                          {"grad_norm", "Gradient norm"},
-                                                          {"tokens_per_second", "Tokens a second"},
-                                                          {"token_accuracy", "Token accuracy"},
-                                                          {"reward_accuracy", "Reward accuracy"},
-                                                          {"eval_reward_accuracy", "Reward accuracy in evaluation"},
-                                                          {"chosen_reward", "Reward of chosen answers"},
-                                                          {"rejected_reward", "Reward of rejected answers"}});
-  std::map<std::string, std::vector<html::Point>> series;
+constexpr auto shown =
+    std::to_array<std::pair<const char*, const char*>>({{"loss", "Loss"},
+                                                        {"eval_loss", "Evaluation loss"},
+                                                        {"learning_rate", "Learning rate"},
+                                                        {"grad_norm", "Gradient norm"},
+                                                        {"tokens_per_second", "Tokens a second"},
+                                                        {"token_accuracy", "Token accuracy"},
+                                                        {"reward_accuracy", "Reward accuracy"},
+                                                        {"eval_reward_accuracy", "Reward accuracy in evaluation"},
+                                                        {"chosen_reward", "Reward of chosen answers"},
+                                                        {"rejected_reward", "Reward of rejected answers"}});
+
+using Curves = std::map<std::string, std::vector<html::Point>>;  // by the metric's key
+
+// Also raises `last_step` to the last one that is recorded.
+Curves curves_of(const fs::path& folder, int64_t& last_step) {
+  Curves series;
   for_metrics(folder, [&](const Json& line) {
     last_step = std::max<int64_t>(last_step, line["step"]);
     for (const auto& [key, title] : shown)
       if (line.contains(key) && line[key].is_number()) series[key].push_back({line["step"], line[key]});
   });
+  return series;
+}
+
+std::string charts(const fs::path& folder, int64_t last_step, const std::vector<Mark>& marks) {
+  Curves series = curves_of(folder, last_step);
   std::string figures;
   for (const auto& [key, title] : shown)
     if (series.contains(key) || std::string_view(key).find("reward") == std::string_view::npos)
@@ -125,20 +136,52 @@ std::string memory(const fs::path& folder) {
   return "<h2>Memory</h2><table>" + rows + "</table>\n";
 }
 
+std::string one_run(const fs::path& folder) {
+  const Json status = describe_run(folder);
+  const std::optional<checkpoint::Start> newest = checkpoint::newest_in(folder);
+  const std::vector<Mark> marks = marks_of(folder, status, newest);
+  const int64_t last_step = std::max(status["step"].get<int64_t>(), marks.empty() ? 0 : marks.back().step);
+  return overview(status, newest) + charts(folder, last_step, marks) + memory(folder) + time_line(marks);
+}
+
+std::string several_runs(const std::vector<fs::path>& folders) {
+  const Table table = table_of(compare_runs(folders));
+  std::string rows;
+  for (size_t row = 0; row < table.size(); ++row) {
+    std::vector<std::string> cells(table[row].size());
+    std::ranges::transform(table[row], cells.begin(), escaped);
+    if (row > 0)
+      cells[0].insert(0, fmt::format(R"(<span class="swatch" {}>&#9632;</span> )", html::colour_of(row - 1)));
+    rows += row_of(cells, row == 0 ? "th" : "td");
+  }
+  std::vector<Curves> runs(folders.size());
+  int64_t last_step = 0;
+  std::ranges::transform(folders, runs.begin(), [&](const fs::path& it) { return curves_of(it, last_step); });
+  std::string figures;
+  for (const auto& [key, title] : shown) {
+    std::vector<html::Series> series;
+    for (size_t run = 0; run < runs.size(); ++run) series.push_back({table[run + 1][0], std::move(runs[run][key])});
+    if (std::ranges::any_of(series, [](const html::Series& it) { return !it.points.empty(); }))
+      figures += html::comparison_chart(title, series);
+  }
+  return fmt::format(R"(<div class="wide"><table>{}</table></div><h2>By step</h2><div class="charts">{}</div>)", rows,
+                     figures);
+}
+
 }  // namespace
 
 ExitStatus report(const Arguments& arguments) {
   const fs::path folder = arguments.operand();
-  const fs::path output = arguments.text("output").value_or(folder / "report.html");
+  const bool has_one_folder = arguments.operands().size() == 1;
+  const fs::path output =
+      arguments.text("output").value_or(has_one_folder ? folder / "report.html" : "comparison.html");
   if (std::error_code absent; output.extension() != ".html" && fs::exists(output, absent))
     throw InputError("{} exists, and isn't an .html file. Name another.", text_of(output));
-  const Json status = describe_run_at(folder);
-  const std::optional<checkpoint::Start> newest = checkpoint::newest_in(folder);
-  const std::vector<Mark> marks = marks_of(folder, status, newest);
-  const int64_t last_step = std::max(status["step"].get<int64_t>(), marks.empty() ? 0 : marks.back().step);
-  write_atomically(output, fmt::format("{0}<title>{1}</title>\n<h1>{1}</h1>\n{2}{3}{4}{5}</html>\n", page_start,
-                                       escaped(text_of(fs::canonical(folder).filename())), overview(status, newest),
-                                       charts(folder, last_step, marks), memory(folder), time_line(marks)));
+  const std::vector<fs::path> runs = runs_at(arguments.operands());
+  const std::string title =
+      has_one_folder ? text_of(fs::canonical(folder).filename()) : fmt::format("{} runs", runs.size());
+  write_atomically(output, fmt::format("{0}<title>{1}</title>\n<h1>{1}</h1>\n{2}</html>\n", page_start, escaped(title),
+                                       has_one_folder && !is_sweep(folder) ? one_run(folder) : several_runs(runs)));
   fmt::print("{}\n", text_of(output));
   return ExitStatus::done;
 }

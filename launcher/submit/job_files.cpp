@@ -28,9 +28,10 @@ Words command_for(const JobFiles& files, const fs::path& script, const std::vect
                   const Counts& nodes) {
   std::vector<int64_t> ranks;
   for (const size_t group : groups_in(nodes)) ranks.push_back(groups[group].gpus);
-  const Words words{
+  Words words{
       orders::main_program(), "launch", files.config_file, "--ranks-per-node", fmt::format("{}", fmt::join(ranks, ",")),
       "--follow-up",          script};
+  if (files.profiles) words.emplace_back("--profile");
   return files.wish ? words + Words{"--groups", fmt::format("{}", fmt::join(groups_in(nodes), ","))} : words;
 }
 
@@ -43,8 +44,8 @@ Counts one_node_of(size_t group, size_t group_count) {
 }  // namespace
 
 JobFiles::JobFiles(const Config& config, const std::vector<NodeGroup>& groups, const Sizing& sizing,
-                   double seconds_to_stop, const Environment& exports, bool grows)
-    : run_folder(config.output_dir), yaml(to_yaml(config)) {
+                   double seconds_to_stop, const Environment& exports, bool grows, bool profile)
+    : profiles(profile), run_folder(config.output_dir), yaml(to_yaml(config)) {
   Counts nodes(groups.size());
   const std::vector<size_t> needed = groups_in(sizing.smallest);
   for (size_t group = 0; group < groups.size(); ++group) {
@@ -53,7 +54,7 @@ JobFiles::JobFiles(const Config& config, const std::vector<NodeGroup>& groups, c
   }
   const int64_t fewest = grows ? std::reduce(sizing.smallest.begin(), sizing.smallest.end()) : sizing.fewest_nodes;
   script = {options_for(config, groups, sizing, seconds_to_stop, nodes, fewest), config.launch.setup, exports};
-  std::string contents = yaml + script.text();
+  std::string contents = yaml + script.text() + (profiles ? "--profile" : "");
   for (size_t group = 0; grows && group < groups.size(); ++group) {
     const auto options = options_for(config, groups, sizing, seconds_to_stop, one_node_of(group, groups.size()), 1);
     further_scripts.push_back({{for_further_job(options.front())}, config.launch.setup, exports});

@@ -9,10 +9,11 @@ namespace ballast {
 // new submission doesn't overwrite the files of a job that is still queued.
 struct JobFiles {
   JobFiles(const Config& config, const std::vector<NodeGroup>& groups, const Sizing& sizing, double seconds_to_stop,
-           const Environment& exports, bool grows);
+           const Environment& exports, bool grows, bool profile);
 
   void write() const;
 
+  bool profiles;  // each launch times its first steps
   fs::path run_folder;
   std::string yaml;
   fs::path config_file;

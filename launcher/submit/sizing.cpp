@@ -148,6 +148,13 @@ Hardware settle_hardware(Config& config, const std::vector<NodeGroup>& groups) {
       hardware.simulated_gpu.insert(hardware.simulated_gpu.end(), static_cast<size_t>(group.count * group.gpus),
                                     group.gpu);
   }
+  Hardware simulated = hardware_at_hand(config, hosts);
+  if (!hardware.device_memory.empty() || std::ranges::none_of(groups, [](auto& it) { return !!it.device_memory; }))
+    return simulated;
+  for (const NodeGroup& group : groups)
+    for (int64_t rank = 0; rank < group.count * group.gpus; ++rank)
+      hardware.device_memory.push_back(
+          group.device_memory.value_or(simulated.ranks[hardware.device_memory.size()].device_capacity));
   return hardware_at_hand(config, hosts);
 }
 

@@ -10,6 +10,7 @@
 #include "checkpoint/run_inputs.h"
 #include "checkpoint/run_rules.h"
 #include "checkpoint/start.h"
+#include "io/config/scalars.h"
 #include "io/data/prepared.h"
 #include "io/host.h"
 #include "io/hub/settings.h"
@@ -21,6 +22,7 @@
 #include "launcher/submit/job_files.h"
 #include "launcher/submit/request.h"
 #include "launcher/supervisor/hosts.h"
+#include "launcher/sweep.h"
 #include "trainer/model/model_notices.h"
 #include "trainer/plan/advice.h"
 #include "trainer/plan/calibration.h"
@@ -133,7 +135,7 @@ std::string enqueue(const Config& config, const JobFiles& files, bool fresh) {
 struct Draft {
   Draft(Config given, bool fresh);
 
-  JobFiles files() const { return {config, groups, sizing, seconds_to_stop, exports, grows}; }
+  JobFiles files() const { return {config, groups, sizing, seconds_to_stop, exports, grows, profiles}; }
 
   Config config;     // frozen
   Config completed;  // with what the model settles
@@ -143,6 +145,7 @@ struct Draft {
   double seconds_to_stop = 0;
   Environment exports{{"BALLAST_DEFAULTS", ""}};  // they are in the frozen config
   bool grows = false;
+  bool profiles = false;
 };
 
 bool may_grow(const Draft& draft, int64_t nodes) {
@@ -229,6 +232,71 @@ void drop_variables_of_false_options(const slurm::BatchScript& script) {
   }
 }
 
+Config config_to_submit(const ConfigSource& source, bool fresh) {
+  Config config = checkpoint::load_run_config(source, ConfigUse::train, fresh);
+  for (const auto& [name, value] : config.launch.env)  // so as to fill the caches that the ranks will read
+    if (name.starts_with("HF_") || name == "XDG_CACHE_HOME") setenv(name.c_str(), value.c_str(), 1);
+  return config;
+}
+
+// Whether the run in the draft's folder is complete, and the draft doesn't change its length.
+bool is_done(const Draft& draft, const Situation& now) {
+  auto earlier = settings_of_run(draft.config.output_dir);
+  auto wanted = settings_in(to_yaml(draft.config), draft.config.file);
+  return now.name == "completed" && earlier["max_steps"] == wanted["max_steps"] &&
+         earlier["num_epochs"] == wanted["num_epochs"];
+}
+
+// The runs of a sweep that are neither done nor under way. All of its runs are planned and held to their checkpoints.
+std::vector<Draft> draft_sweep(const Arguments& arguments) {
+  const bool fresh = arguments.has("fresh");
+  const std::vector<Variant> variants = variants_of(arguments.texts("sweep"), arguments.texts("set"));
+  const auto source_of = [&](const Variant& variant) {
+    ConfigSource source = arguments.config_source();
+    source.overrides = source.overrides + variant.overrides;
+    return source;
+  };
+  ConfigSource first = source_of(variants.front());
+  first.is_quiet = true;
+  const fs::path folder = fs::absolute(load_config(first, ConfigUse::train).output_dir);
+  if (holds_run(folder))
+    throw InputError("{} holds a run of its own. Give the sweep another output_dir.", text_of(folder));
+  std::vector<Draft> drafts;
+  for (const Variant& variant : variants) {
+    log::info("Planning {}", variant.name);
+    ConfigSource source = source_of(variant);
+    source.overrides.push_back("output_dir=" + config::write_string((folder / variant.name).native()));
+    Draft draft(config_to_submit(source, fresh), fresh);
+    if (!fresh && !arguments.has("dry-run") && holds_run(draft.config.output_dir)) {
+      if (const Situation now(draft.config.output_dir); now.is_active() || is_done(draft, now)) {
+        log::info("{} is {}, and is left as it is", variant.name, now.name);
+        continue;
+      }
+    }
+    drafts.push_back(std::move(draft));
+  }
+  return drafts;
+}
+
+std::vector<Draft> draft_runs(const Arguments& arguments) {
+  if (arguments.has("sweep")) return draft_sweep(arguments);
+  const Config config = config_to_submit(arguments.config_source(), arguments.has("fresh"));
+  if (is_sweep(config.output_dir))
+    throw InputError("{} holds a sweep. Repeat its --sweep options, or choose another output_dir.",
+                     text_of(config.output_dir));
+  return {Draft(config, arguments.has("fresh"))};
+}
+
+void print_script(const Draft& draft) {
+  const JobFiles files = draft.files();
+  try {
+    files.write();
+  } catch (const Error& error) {
+    log::warning("{} The script won't run without its config.", error.what());
+  }
+  fmt::print("{}", files.script.text());
+}
+
 }  // namespace
 
 Submission write_smaller_job(const fs::path& script, const std::vector<int64_t>& counts, const std::string& job_name) {
@@ -260,32 +328,33 @@ ExitStatus submit(const Arguments& arguments) {
   const bool is_dry_run = arguments.has("dry-run");
   if (fresh && is_dry_run)
     throw InputError("ballast submit: --fresh moves the old run aside now, which --dry-run doesn't. Use one of them.");
-  const Config config = checkpoint::load_run_config(arguments.config_source(), ConfigUse::train, fresh);
-  for (const auto& [name, value] : config.launch.env)  // so as to fill the caches that the ranks will read
-    if (name.starts_with("HF_") || name == "XDG_CACHE_HOME") setenv(name.c_str(), value.c_str(), 1);
-  Draft draft(config, fresh);
-  const fs::path& folder = draft.config.output_dir;
+  std::vector<Draft> drafts = draft_runs(arguments);
+  for (Draft& draft : drafts) draft.profiles = arguments.has("profile");
   if (is_dry_run) {
-    const JobFiles files = draft.files();
-    try {
-      files.write();
-    } catch (const Error& error) {
-      log::warning("{} The script won't run without its config.", error.what());
-    }
-    fmt::print("{}", files.script.text());
+    std::ranges::for_each(drafts, print_script);
     return ExitStatus::done;
   }
 
-  require_no_job(folder);
-  require_no_other_job(folder);
-  check_resumable(draft.completed, fresh,
-                  fetch_and_prepare(draft.completed, *draft.model, arguments.has("prepare-in-job")));
-  keep_to_caches(draft);
-  const JobFiles files = draft.files();
-  drop_variables_of_false_options(files.script);
-  const std::string id = enqueue(draft.config, files, fresh);
-  log::info("Submitted job {}. Follow it with: ballast status {}", id, slurm::shell_word(text_of(folder)));
-  fmt::print("{}\n", id);
+  // Nothing is queued until every run has passed. Runs with the same data find it in the cache.
+  for (Draft& draft : drafts) {
+    require_no_job(draft.config.output_dir);
+    require_no_other_job(draft.config.output_dir);
+    check_resumable(draft.completed, fresh,
+                    fetch_and_prepare(draft.completed, *draft.model, arguments.has("prepare-in-job")));
+    keep_to_caches(draft);
+  }
+  for (const Draft& draft : drafts) {
+    fs::path followed = draft.config.output_dir;
+    if (arguments.has("sweep")) {
+      followed = followed.parent_path();
+      add_to_sweep(followed, draft.config.output_dir.filename());
+    }
+    const JobFiles files = draft.files();
+    drop_variables_of_false_options(files.script);
+    const std::string id = enqueue(draft.config, files, fresh);
+    log::info("Submitted job {}. Follow it with: ballast status {}", id, slurm::shell_word(text_of(followed)));
+    fmt::print("{}\n", id);
+  }
   return ExitStatus::done;
 }
 

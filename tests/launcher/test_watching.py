@@ -1,14 +1,12 @@
 """A run as TensorBoard's own reader and a real browser see it."""
 
 import json
-import os
 import shutil
-import subprocess
-from html.parser import HTMLParser
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from browser import Page
 from jobs import ballast, write_lines
 
 MARKUP = '</title></svg><img src=x onerror="document.title=1"><b>&amp;'
@@ -39,29 +37,6 @@ def test_tensorboard_can_be_turned_off_and_cannot_end_a_run(job):
     (job.folder / "run").mkdir()
     (job.folder / "run/tensorboard").touch()
     assert job.train(output="run", max_steps=3).log.count("TensorBoard gets no more") == 1
-
-
-class Page(HTMLParser):
-    """The document that Chromium makes of a file."""
-
-    def __init__(self, path):
-        if not shutil.which("chromium"):
-            (pytest.fail if os.environ.get("CI") and os.geteuid() == 0 else pytest.skip)("needs chromium")
-        super().__init__()
-        self.elements, self.text = [], ""
-        options = ["--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={path.parent}/browser"]
-        options += ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-        words = ["chromium", *options, "--dump-dom", path.as_uri()]
-        self.feed(subprocess.run(words, capture_output=True, text=True, timeout=120, check=True).stdout)
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def all(self, tag, kind=None):
-        return [found for name, found in self.elements if name == tag and kind in (None, found.get("class"))]
 
 
 def test_the_report_shows_the_run_and_keeps_text_as_text(job):
@@ -97,3 +72,28 @@ def test_the_report_of_a_long_run_that_was_killed_is_small(tmp_path):
     text = (tmp_path / "page.html").read_text()
     assert len(text) < 100_000 and "1e-05 at step 100000" in text and "nan" not in text
     assert "isn't an .html file" in ballast("report", tmp_path, "-o", metrics, status=2).stderr
+
+
+def test_several_runs_side_by_side(job):
+    job.settings |= {"val_set_size": 4, "eval_steps": 2, "max_steps": 6}
+    runs = [job.train(output="a/<b>"), job.train(output="b/run", learning_rate=0.3), job.train(val_set_size=0)]
+    folders = [run.folder for run in runs]
+    compared = json.loads(ballast("status", *folders, "--json").stdout)
+    for run, shown in zip(runs[:2], compared["runs"], strict=False):
+        step, best = min(run.evaluations.items(), key=lambda item: item[1])
+        assert (shown["eval_loss"], shown["best_eval_loss"], shown["best_eval_step"]) == (
+            run.evaluations[6],
+            best,
+            step,
+        )
+        assert (run.summary["eval_loss"], run.summary["best_eval_loss"]) == (run.evaluations[6], best)
+    assert compared["best"] == str(min(runs[:2], key=lambda run: min(run.evaluations.values())).folder)
+    assert [float(run["settings"]["learning_rate"]) for run in compared["runs"]] == [2e-3, 0.3, 2e-3]
+    assert set(compared["runs"][0]["settings"]) == {"learning_rate", "val_set_size"}
+    assert compared["runs"][2]["eval_loss"] is None and len(ballast("status", *folders).stdout.splitlines()) == 4
+
+    ballast("report", *folders, "-o", job.folder / "all.html")
+    page = Page(job.folder / "all.html")
+    assert "a/<b>" in page.text and not page.all("b") and len({it["style"] for it in page.all("g")}) == 3
+    assert [len(line["points"].split()) for line in page.all("polyline")][:6] == [6, 6, 6, 4, 4, 0]
+    assert "holds no run" in ballast("status", folders[0], job.folder, status=2).stderr

@@ -39,9 +39,20 @@ TEST(Gpus, AreKnownByNameAndSize) {
   EXPECT_EQ(name_for("NVIDIA H100 80GB HBM3", 90, 79), "h100-80gb");
   EXPECT_EQ(name_for("NVIDIA GeForce RTX 4090", 89, 24), "rtx4090");
   EXPECT_EQ(name_for("NVIDIA A10", 86, 22), "a10");
-  const Processor* other = processor_of({"", "Tesla T4", 75, 15 * gibibyte});
-  EXPECT_EQ(other->name, "Tesla T4");
+  EXPECT_EQ(name_for("NVIDIA RTX A6000", 86, 47), "a6000");
+  EXPECT_EQ(name_for("Tesla T4", 75, 15), "t4");
+  const Processor* other = processor_of({"", "TITAN RTX", 75, 24 * gibibyte});
+  EXPECT_EQ(other->name, "TITAN RTX");
   EXPECT_FALSE(other->has_bf16());
+}
+
+TEST(Gpus, RunTheCodeOfTheirGenerationOrEarlierPtx) {
+  for (const int capability : {75, 80, 89, 90, 120}) EXPECT_TRUE(runs_on("7.5 8.0 9.0+PTX", capability));
+  EXPECT_FALSE(runs_on("7.5 8.0 9.0+PTX", 70));
+  EXPECT_FALSE(runs_on("8.6 9.0", 80));
+  EXPECT_FALSE(runs_on("8.6 9.0", 120));
+  EXPECT_TRUE(runs_on("", 70));
+  EXPECT_TRUE(runs_on("Ampere", 80));
 }
 
 TEST(AttentionShape, TakesFlashAttentionOnlyWhereItHasKernels) {

@@ -17,6 +17,11 @@ constexpr double exposed_share = 0.15;  // of the work that overlaps with the lo
 
 double real(int64_t count) { return static_cast<double>(count); }
 
+double network_rate(const Job& job, const Processor& processor) {
+  const std::optional<int64_t> given = job.config.hardware.network_rate;
+  return given ? static_cast<double>(*given) : processor.network_rate;
+}
+
 }  // namespace
 
 bool may_update_early(const Job& job) {
@@ -93,7 +98,7 @@ double StepModel::sharing_seconds(const Settings& settings, const Division::Kind
   const double bytes =
       real(workload.rows * job_.config.data.row_tokens() * size_of(job_.compute_type(kind.first_rank))) *
       head_columns_ * crossings * share.heads_fraction;
-  return bytes / (spans_nodes ? hardware.processor->network_rate : hardware.processor->peer_link_rate);
+  return bytes / (spans_nodes ? network_rate(job_, *hardware.processor) : hardware.processor->peer_link_rate);
 }
 
 double StepModel::gathered_bytes(const Settings& settings, const ShardGroups& groups, const Workload& workload,
@@ -138,13 +143,14 @@ double StepModel::rank_seconds(const Settings& settings, const Division::Kind& k
   const double trainable = trainable_elements_.back();
   const double gathers = settings.keep_gathered ? 1 : 2 * waves;
   const auto exchange = [&](const ShardGroup& group, double bytes) {
-    return group.size() == 1 ? 0 : bytes / (group.spans_nodes() ? processor.network_rate : processor.peer_link_rate);
+    return group.size() == 1 ? 0
+                             : bytes / (group.spans_nodes() ? network_rate(job_, processor) : processor.peer_link_rate);
   };
 
   double network = exchange(groups.frozen, settings.keep_gathered ? 0 : gathers * frozen_bytes_.back()) +
                    exchange(groups.trainable, trainable * (gathers * weight_size + waves * sizeof(float)));
   if (groups.trainable.size() < job_.hardware.rank_count())
-    network += 2 * trainable * sizeof(float) / processor.network_rate;
+    network += 2 * trainable * sizeof(float) / network_rate(job_, processor);
 
   const double own = groups.trainable.fraction();
   const double on_host = own * trainable_elements_[settings.offload_optimizer.units()];

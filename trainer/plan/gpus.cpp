@@ -1,9 +1,11 @@
 #include "trainer/plan/gpus.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <numeric>
 #include <set>
+#include <sstream>
 #include <utility>
 
 namespace ballast {
@@ -45,15 +47,32 @@ const std::vector<Processor>& known_gpus() {
       {"l40s", 45370 * mebibyte, 89, 362e12, 91.6e12, 864e9, 24e9, 12e9},
       {"rtx3090", 24120 * mebibyte, 86, 71e12, 35.6e12, 936e9, 24e9, 8e9},
       {"rtx4090", 24080 * mebibyte, 89, 165e12, 82.6e12, 1008e9, 24e9, 8e9},
+      {"rtx5090", 32100 * mebibyte, 120, 209e12, 104.8e12, 1792e9, 48e9, 16e9},
+      {"a40", 45400 * mebibyte, 86, 150e12, 37.4e12, 696e9, 24e9, 12e9},
+      {"a6000", 48500 * mebibyte, 86, 155e12, 38.7e12, 768e9, 24e9, 12e9},
+      {"l4", 22470 * mebibyte, 89, 121e12, 30.3e12, 300e9, 24e9, 12e9},
+      {"t4", 14900 * mebibyte, 75, 65e12, 8.1e12, 320e9, 12e9, 6e9},
   };
   return gpus;
+}
+
+bool runs_on(std::string_view architectures, int capability) {
+  std::istringstream entries{std::string(architectures)};
+  for (std::string entry; entries >> entry;) {
+    const auto compiled = static_cast<int>(std::lround(10 * std::strtod(entry.c_str(), nullptr)));
+    // Machine code runs within its generation. PTX is compiled by the driver for any later one.
+    if (compiled == 0 || (compiled <= capability && (compiled / 10 == capability / 10 || entry.ends_with("+PTX"))))
+      return true;
+  }
+  return architectures.empty();
 }
 
 const Processor* processor_of(const Gpu& gpu) {
   const std::set<std::string> words = words_of(gpu.name);
   for (const Processor& known : known_gpus()) {
     const bool same_size = std::abs(known.usable_bytes - gpu.total_bytes) < gpu.total_bytes / 10;
-    if (same_size && words.contains(known.name.substr(0, known.name.find('-')))) return interned(known);
+    const std::string model = known.name.substr(0, known.name.find('-'));
+    if (same_size && (words.contains(model) || words.contains("rtx" + model))) return interned(known);
   }
   Processor other = std::ranges::min(known_gpus(), {}, [&](const Processor& it) {
     return it.capability > gpu.capability ? 1000 + it.capability : gpu.capability - it.capability;

@@ -29,6 +29,10 @@ const Processor* interned(const Processor& processor);
 
 const std::vector<Processor>& known_gpus();
 
+// Whether code that is compiled for `architectures`, a list like "7.0 8.6 9.0+PTX", runs on a GPU of that capability.
+// An empty list, or one with a name such as "Ampere", rules nothing out.
+bool runs_on(std::string_view architectures, int capability);
+
 // A GPU of this machine.
 struct Gpu {
   std::string id;

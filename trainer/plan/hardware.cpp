@@ -92,9 +92,15 @@ Hardware cluster_hardware(const Config& config) {
                        max_ranks);
     const bool on_cpu = hardware.kind == DeviceKind::cpu;
     const Processor* processor = on_cpu ? cpu_core() : find_gpu(config, "cluster.nodes.gpu", group.gpu);
+    if (hardware.kind == DeviceKind::cuda && !runs_on(BALLAST_GPU_ARCHITECTURES, processor->capability))
+      throw InputError(
+          "{}: cluster.nodes.gpu: the {} is sm_{}, and this Ballast is compiled for {}. Choose another GPU, or add its "
+          "architecture to TORCH_CUDA_ARCH_LIST and build again.",
+          text_of(config.file), processor->name, processor->capability, BALLAST_GPU_ARCHITECTURES);
+    const int64_t capacity = group.device_memory.value_or(on_cpu ? group.host_memory : processor->usable_bytes);
     for (int64_t node = 0; node < group.count; ++node) {
       const RankHardware rank{.processor = processor,
-                              .device_capacity = on_cpu ? group.host_memory : processor->usable_bytes,
+                              .device_capacity = capacity,
                               .node = static_cast<int>(hardware.node_memory.size()),
                               .disk_capacity = disk_capacity(config, group)};
       hardware.ranks.insert(hardware.ranks.end(), static_cast<size_t>(group.gpus), rank);
