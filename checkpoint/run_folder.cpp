@@ -13,6 +13,7 @@
 #include "checkpoint/pruner.h"
 #include "io/hash.h"
 #include "io/log.h"
+#include "io/run/sweep_list.h"
 
 namespace ballast::checkpoint {
 namespace {
@@ -192,7 +193,12 @@ const Saved* best_of(const std::vector<Saved>& saved) {
   return best;
 }
 
-void check_run_folder(const fs::path& run_folder, bool fresh) { identify_run(run_folder, fresh); }
+void check_run_folder(const fs::path& run_folder, bool fresh) {
+  if (is_sweep(run_folder))
+    throw InputError("{} holds a sweep. Submit it with its --sweep options, or choose another output_dir.",
+                     text_of(run_folder));
+  identify_run(run_folder, fresh);
+}
 
 RunFolder::RunFolder(fs::path path, bool fresh, Patience patience, const Lineage& lineage)
     : path_(std::move(path)), patience_(patience) {

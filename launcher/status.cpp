@@ -105,9 +105,10 @@ void wait_for_empty_queue(const RunState& state) {
   }
 }
 
-ExitStatus stop_run(const fs::path& folder, bool waits) {
+// `was_asked` is for a run that may have ended since, and whose end is still to be reported.
+ExitStatus stop_run(const fs::path& folder, bool waits, bool was_asked = false) {
   Situation now(folder);
-  if (!now.is_active()) {
+  if (!now.is_active() && !was_asked) {
     log::info("Nothing is running in {}: the run is {}", text_of(folder), now.name);
     return ExitStatus::done;
   }
@@ -135,13 +136,15 @@ ExitStatus stop_run(const fs::path& folder, bool waits) {
 // All the runs are asked first, so that none starts on the nodes that another leaves. One that fails to stop doesn't
 // keep the others running.
 ExitStatus stop_sweep(const std::vector<fs::path>& runs, bool waits) {
-  for (const fs::path& run : runs)
-    if (Situation(run).is_active()) request_stop(run);
+  std::vector<fs::path> active;
+  std::ranges::copy_if(runs, std::back_inserter(active), [](const fs::path& it) { return Situation(it).is_active(); });
+  if (active.empty()) log::info("No run of the sweep is queued or running");
+  std::ranges::for_each(active, request_stop);
   ExitStatus status = ExitStatus::done;
-  for (const fs::path& run : runs) {
+  for (const fs::path& run : active) {
     log::info("Stopping {}", text_of(run));
     try {
-      if (stop_run(run, waits) != ExitStatus::done) status = ExitStatus::failed;
+      if (stop_run(run, waits, true) != ExitStatus::done) status = ExitStatus::failed;
     } catch (const Failure& failure) {
       log::warning("{}", failure.what());
       status = ExitStatus::failed;

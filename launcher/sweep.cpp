@@ -22,11 +22,9 @@ using config::Value;
 constexpr size_t most_runs = 256;
 constexpr size_t longest_name = 120;
 
-fs::path list_in(const fs::path& folder) { return folder / ".ballast-sweep"; }
-
 Words names_in(const fs::path& folder) {
   Words names;
-  std::ifstream lines(list_in(folder));
+  std::ifstream lines(sweep_list_in(folder));
   for (std::string name; std::getline(lines, name);) names.push_back(name);
   return names;
 }
@@ -72,6 +70,9 @@ std::map<std::string, Words> read_axes(const Words& axes, const Words& fixed) {
       throw InputError("--sweep {:.80} gives no list of values. Write it like --sweep 'learning_rate=[1e-4, 3e-4]'.",
                        axis);
     if (key == "output_dir") throw InputError("--sweep can't vary output_dir: each run gets a folder under it.");
+    if (key == "cluster" || key == "cluster.env" || key.starts_with("cluster.env.HF_") ||
+        key.starts_with("cluster.env.XDG_"))
+      throw InputError("--sweep can't vary {}, as the runs share their caches. Name one other setting within it.", key);
     if (values.contains(key) || std::ranges::any_of(fixed, [&](auto& it) { return it.starts_with(key + "="); }))
       throw InputError("--sweep: {} is also given by another --sweep or --set. Give it once.", key);
     std::ranges::transform(list.items, std::back_inserter(values[key]), on_one_line);
@@ -115,23 +116,18 @@ bool holds_run(const fs::path& folder) {
          !checkpoint::list_checkpoints(folder).empty();
 }
 
-bool is_sweep(const fs::path& folder) {
-  std::error_code absent;
-  return fs::exists(list_in(folder), absent);
-}
-
 void add_to_sweep(const fs::path& folder, const std::string& name) {
   const Words names = names_in(folder);
   if (std::ranges::count(names, name) > 0) return;
   make_folders(folder);
-  write_atomically(list_in(folder), fmt::format("{}\n", fmt::join(names + Words{name}, "\n")));
+  write_atomically(sweep_list_in(folder), fmt::format("{}\n", fmt::join(names + Words{name}, "\n")));
 }
 
 std::vector<fs::path> runs_at(const Words& paths) {
   std::vector<fs::path> runs;
   for (const fs::path path : paths) {
     const size_t earlier = runs.size();
-    if (holds_run(path)) runs.push_back(path);
+    if (holds_run(path) && !is_sweep(path)) runs.push_back(path);
     for (const std::string& name : names_in(path))
       if (holds_run(path / name)) runs.push_back(path / name);
     if (std::error_code absent; runs.size() == earlier)

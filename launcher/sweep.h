@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "io/files.h"
 #include "io/process.h"
+#include "io/run/sweep_list.h"
 
 // A sweep is a folder with one ordinary run for each combination of some settings' values. A hidden file lists them.
 namespace ballast {
@@ -16,7 +16,6 @@ struct Variant {
 // Every combination of `axes`, each of which is like "KEY=[A, B]". `fixed` are the values of --set. Throws InputError.
 std::vector<Variant> variants_of(const Words& axes, const Words& fixed);
 
-bool is_sweep(const fs::path& folder);
 bool holds_run(const fs::path& folder);
 
 // Adds a run to the sweep's list, unless it is there.

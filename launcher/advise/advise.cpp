@@ -10,8 +10,10 @@
 #include "io/json.h"
 #include "io/progress.h"
 #include "launcher/advise/ways.h"
+#include "launcher/submit/submit.h"
 #include "launcher/text_table.h"
 #include "trainer/model/sources.h"
+#include "trainer/plan/hardware.h"
 
 namespace ballast {
 namespace {
@@ -22,9 +24,21 @@ struct Advice {
   std::vector<std::string> notes;
 };
 
+void check_leaves_choice(const Config& config) {
+  if (config.hardware.device == DeviceKind::cpu)
+    throw InputError("{}: `device` is cpu, and advise chooses between GPUs. Remove it.", text_of(config.file));
+  for (const auto& [name, value] : config.launch.slurm)
+    if (value != "false" && (name.starts_with("gpus") || name.starts_with("ntasks") ||
+                             (name == "gres" && value.find("gpu") != std::string::npos)))
+      throw InputError("{}: slurm.{} fixes the GPUs or the tasks, which advise is to choose. Remove it.",
+                       text_of(config.file), name);
+  if (!config.hardware.nodes.empty()) cluster_hardware(config);  // which refuses a GPU that it doesn't know
+}
+
 RunLength length_of(const Config& config, const Architecture& model) {
   if (config.loop.max_steps || config.data.datasets.empty()) return {config.loop.max_steps};
-  return {.rows = prepare_data_for(model, config, fetch_model(config, hub::Parts::tokenizer)).train.row_count()};
+  return {.rows = prepare_data_for(model, for_login_node(config), fetch_model(config, hub::Parts::tokenizer))
+                      .train.row_count()};
 }
 
 std::string as_config(const NodeGroup& it) {
@@ -98,8 +112,8 @@ void add_notes(Advice& advice, const Config& config) {
 
 ExitStatus advise(const Arguments& arguments) {
   Config config = checkpoint::load_run_config(arguments.config_source(), ConfigUse::plan, false);
-  if (config.hardware.device == DeviceKind::cpu)
-    throw InputError("{}: `device` is cpu, and advise chooses between GPUs. Remove it.", text_of(config.file));
+  check_leaves_choice(config);
+  use_caches_of(config);
   const Offers offers = offers_for(config);
   if (offers.all.empty())
     throw InputError(

@@ -52,7 +52,9 @@ std::optional<Offer> offer_of(const slurm::PartitionNode& node, const std::strin
   for (const std::string& name : Words{type} + split(node.features)) {
     for (const std::string& model : models) {
       const std::string size = model.substr(model.find('-') + 1, 2);
-      if (!std::regex_search(name, std::regex("(^|[^0-9])" + size + "(gb?($|[^a-z])|$)", std::regex::icase))) continue;
+      // Such as 80gb, a100-80 or vram80; but not sm_80 or cores32.
+      const std::string pattern = fmt::format("^{0}gb?$|([av]100|volta|gpu|vram)(.*[^0-9])?{0}(g|$)", size);
+      if (!std::regex_search(name, std::regex(pattern, std::regex::icase))) continue;
       std::string& constraint = offer.most.constraint;
       if (name != type && name != constraint) constraint += (constraint.empty() ? "" : "&") + name;
       offer.most.gpu = model;
@@ -106,7 +108,14 @@ Offers offers_for(const Config& config) {
   }
   if (const auto named = config.launch.slurm.find("partition"); named != config.launch.slurm.end())
     std::erase_if(nodes, [&](const auto& it) { return std::ranges::count(split(named->second), it.partition) == 0; });
-  return offers_in(nodes);
+  offers = offers_in(nodes);
+  // A group's constraint replaces the one in `slurm`, so it must include that.
+  const auto own = config.launch.slurm.find("constraint");
+  for (Offer& offer : offers.all)
+    if (own != config.launch.slurm.end() && !offer.most.constraint.empty())
+      offer.most.constraint +=
+          own->second.find('|') == std::string::npos ? "&" + own->second : "&(" + own->second + ")";
+  return offers;
 }
 
 }  // namespace ballast

@@ -20,11 +20,14 @@ constexpr int64_t most_gpus = 512;
 std::vector<NodeGroup> sizes_of(const Offer& offer, const Config& config) {
   std::vector<NodeGroup> sizes;
   NodeGroup size = offer.most;
+  // A group's `gres` replaces the one in `slurm`, so it must include that.
+  const auto own = config.launch.slurm.find("gres");
+  const std::string other_gres = own != config.launch.slurm.end() && own->second != "false" ? "," + own->second : "";
   size.count = config.launch.min_nodes;
   // A `gres` of the user's names its own count.
   if (size.gres.empty()) size.gpus = 1;
   while (size.count <= offer.most.count && (sizes.empty() || size.count * size.gpus <= most_gpus)) {
-    if (!offer.gres_type.empty()) size.gres = fmt::format("gpu:{}:{}", offer.gres_type, size.gpus);
+    if (!offer.gres_type.empty()) size.gres = fmt::format("gpu:{}:{}{}", offer.gres_type, size.gpus, other_gres);
     sizes.push_back(size);
     if (size.gpus < offer.most.gpus) {
       size.gpus = std::min(2 * size.gpus, offer.most.gpus);
@@ -56,20 +59,30 @@ std::string time_for(const Way& way, const Offer& offer, const Config& config, c
   const std::string given = way.nodes.time.empty() && options.contains("time") ? options.at("time") : way.nodes.time;
   const double needed = slurm::seconds_in(given).value_or(900 * (std::ceil(1.5 * way.seconds() / 900) + 1));
   const std::optional<double> limit = slurm::seconds_in(offer.time_limit);
-  if (limit && (needed > *limit || (given.empty() && !length.is_known()))) return offer.time_limit;
+  if (limit && (needed > *limit || (!slurm::seconds_in(given) && (!given.empty() || !length.is_known()))))
+    return offer.time_limit;
   if (!given.empty() || !length.is_known()) return way.nodes.time;
   const int64_t minutes = std::llround(needed / 60);
   return fmt::format("{}:{:02}:00", minutes / 60, minutes % 60);
 }
 
-void ask_slurm(Way& way, const Job& job) {
-  Sizing sizing = size_job(job, make_plan(job), {way.nodes});
+void ask_slurm(Way& way, const Job& job, const Plan& plan) {
+  Sizing sizing = size_job(job, plan, {way.nodes});
   sizing.fewest_nodes = way.nodes.count;  // the guess is for the whole job, though it may start on fewer nodes
   const slurm::BatchScript script{sbatch_options(job.config, {way.nodes}, sizing, 0)};
   const Finished answer = slurm::try_submitting(script.arguments() + Words{"--wrap=true"});
   way.wait = slurm::seconds_to_start(answer);
   // Without a Slurm at hand, nothing is known either way.
   if (!answer.is_success && !slurm::show({"config"}).empty()) way.refusal = answer.text();
+}
+
+std::vector<Way> shortlist(const std::vector<Way>& all) {
+  std::vector<Way> ways;
+  std::ranges::copy_if(all, std::back_inserter(ways), [](const Way& it) { return it.refusal.empty(); });
+  if (ways.size() > 3) ways = {ways.front(), ways[ways.size() / 2], ways.back()};
+  const auto refused = std::ranges::find_if(all, [](const Way& it) { return !it.refusal.empty(); });
+  if (refused != all.end()) ways.push_back(*refused);
+  return ways;
 }
 
 }  // namespace
@@ -90,6 +103,7 @@ std::vector<Way> ways_on(const Offer& offer, const Config& config, const Archite
       Way way{nodes, describe_settings(job, plan), job.global_batch_size(), steps_of(job, length), plan.step_seconds};
       if (!ways.empty() && seconds_a_row(ways.back()) < least_gain * seconds_a_row(way)) continue;
       way.nodes.time = time_for(way, offer, config, length);
+      ask_slurm(way, job, plan);
       ways.push_back(std::move(way));
     } catch (const InputError& error) {
       obstacle = error.what();  // a setting that suits only some sizes, or some GPUs
@@ -98,9 +112,7 @@ std::vector<Way> ways_on(const Offer& offer, const Config& config, const Archite
   if (ways.empty())
     notes.push_back(fmt::format("The job can't run on the {} GPUs{}: {}", offer.most.gpu,
                                 offer.most.partition.empty() ? "" : " of " + offer.most.partition, obstacle));
-  if (ways.size() > 3) ways = {ways.front(), ways[ways.size() / 2], ways.back()};
-  for (Way& way : ways) ask_slurm(way, job_on(way.nodes, config, model));
-  return ways;
+  return shortlist(ways);
 }
 
 const Way* best_of(const std::vector<Way>& ways) {

@@ -28,8 +28,9 @@ struct RunLength {
   std::optional<int64_t> rows;  // in an epoch
 };
 
-// Up to three ways on an offer's nodes: on the fewest GPUs that fit, on the most that are worth having, and between
-// those. Slurm is asked about each, and nothing is queued. If there is none, a sentence in `notes` says why.
+// Up to three ways on an offer's nodes that Slurm accepts: on the fewest GPUs that fit, on the most that are worth
+// having, and between those. The smallest that Slurm refuses follows them. If none fits, a sentence in `notes` says
+// why.
 std::vector<Way> ways_on(const Offer& offer, const Config& config, const Architecture& model, const RunLength& length,
                          std::vector<std::string>& notes);
 

@@ -60,11 +60,10 @@ void warn_of_unnamed_gpus(const std::vector<NodeGroup>& groups) {
 }
 
 // Compute nodes are often offline, and too dear to tokenise on.
-std::optional<PreparedData> fetch_and_prepare(Config config, const Architecture& model, bool leaves_data) {
+std::optional<PreparedData> fetch_and_prepare(const Config& config, const Architecture& model, bool leaves_data) {
   const ModelSources sources = fetch_model(config, hub::Parts::weights);
   if (leaves_data) return {};
-  config.data.processes = config.data.processes.value_or(std::min(login_node_threads, std::ssize(allowed_cpus())));
-  PreparedData data = prepare_data_for(model, config, sources);
+  PreparedData data = prepare_data_for(model, for_login_node(config), sources);
   log::info("{}", data.report);
   give_model_notices(model, config, sources, data.train);
   return data;
@@ -146,6 +145,7 @@ struct Draft {
   Environment exports{{"BALLAST_DEFAULTS", ""}};  // they are in the frozen config
   bool grows = false;
   bool profiles = false;
+  bool is_left_alone = false;  // it is a run of a sweep, and is complete or under way
 };
 
 bool may_grow(const Draft& draft, int64_t nodes) {
@@ -234,20 +234,20 @@ void drop_variables_of_false_options(const slurm::BatchScript& script) {
 
 Config config_to_submit(const ConfigSource& source, bool fresh) {
   Config config = checkpoint::load_run_config(source, ConfigUse::train, fresh);
-  for (const auto& [name, value] : config.launch.env)  // so as to fill the caches that the ranks will read
-    if (name.starts_with("HF_") || name == "XDG_CACHE_HOME") setenv(name.c_str(), value.c_str(), 1);
+  use_caches_of(config);
   return config;
 }
 
-// Whether the run in the draft's folder is complete, and the draft doesn't change its length.
+// Whether the run in the draft's folder is complete, and the draft doesn't make it longer.
 bool is_done(const Draft& draft, const Situation& now) {
   auto earlier = settings_of_run(draft.config.output_dir);
   auto wanted = settings_in(to_yaml(draft.config), draft.config.file);
-  return now.name == "completed" && earlier["max_steps"] == wanted["max_steps"] &&
-         earlier["num_epochs"] == wanted["num_epochs"];
+  const std::string key = earlier["max_steps"] == "null" && wanted["max_steps"] == "null" ? "num_epochs" : "max_steps";
+  const std::optional<double> had = config::number_of(earlier[key]);
+  const std::optional<double> wants = config::number_of(wanted[key]);
+  return now.name == "completed" && had && wants && *wants <= *had;
 }
 
-// The runs of a sweep that are neither done nor under way. All of its runs are planned and held to their checkpoints.
 std::vector<Draft> draft_sweep(const Arguments& arguments) {
   const bool fresh = arguments.has("fresh");
   const std::vector<Variant> variants = variants_of(arguments.texts("sweep"), arguments.texts("set"));
@@ -259,7 +259,9 @@ std::vector<Draft> draft_sweep(const Arguments& arguments) {
   ConfigSource first = source_of(variants.front());
   first.is_quiet = true;
   const fs::path folder = fs::absolute(load_config(first, ConfigUse::train).output_dir);
-  if (holds_run(folder))
+  // A dry run leaves only its script there, which does no harm.
+  if (fs::exists(folder / "config.resolved.yaml") || checkpoint::newest_in(folder) ||
+      !RunState::read(folder).slurm_job.empty())
     throw InputError("{} holds a run of its own. Give the sweep another output_dir.", text_of(folder));
   std::vector<Draft> drafts;
   for (const Variant& variant : variants) {
@@ -270,7 +272,7 @@ std::vector<Draft> draft_sweep(const Arguments& arguments) {
     if (!fresh && !arguments.has("dry-run") && holds_run(draft.config.output_dir)) {
       if (const Situation now(draft.config.output_dir); now.is_active() || is_done(draft, now)) {
         log::info("{} is {}, and is left as it is", variant.name, now.name);
-        continue;
+        draft.is_left_alone = true;
       }
     }
     drafts.push_back(std::move(draft));
@@ -280,11 +282,8 @@ std::vector<Draft> draft_sweep(const Arguments& arguments) {
 
 std::vector<Draft> draft_runs(const Arguments& arguments) {
   if (arguments.has("sweep")) return draft_sweep(arguments);
-  const Config config = config_to_submit(arguments.config_source(), arguments.has("fresh"));
-  if (is_sweep(config.output_dir))
-    throw InputError("{} holds a sweep. Repeat its --sweep options, or choose another output_dir.",
-                     text_of(config.output_dir));
-  return {Draft(config, arguments.has("fresh"))};
+  const bool fresh = arguments.has("fresh");
+  return {Draft(config_to_submit(arguments.config_source(), fresh), fresh)};
 }
 
 void print_script(const Draft& draft) {
@@ -298,6 +297,16 @@ void print_script(const Draft& draft) {
 }
 
 }  // namespace
+
+void use_caches_of(const Config& config) {
+  for (const auto& [name, value] : config.launch.env)
+    if (name.starts_with("HF_") || name == "XDG_CACHE_HOME") setenv(name.c_str(), value.c_str(), 1);
+}
+
+Config for_login_node(Config config) {
+  config.data.processes = config.data.processes.value_or(std::min(login_node_threads, std::ssize(allowed_cpus())));
+  return config;
+}
 
 Submission write_smaller_job(const fs::path& script, const std::vector<int64_t>& counts, const std::string& job_name) {
   ConfigSource source{.file = fs::path(script).replace_extension(".yaml"), .is_quiet = true};
@@ -335,15 +344,19 @@ ExitStatus submit(const Arguments& arguments) {
     return ExitStatus::done;
   }
 
-  // Nothing is queued until every run has passed. Runs with the same data find it in the cache.
+  // Nothing is queued until every run has passed. That includes the runs that are left alone, since new runs on
+  // changed data couldn't be compared with them. Runs with the same data find it in the cache.
   for (Draft& draft : drafts) {
-    require_no_job(draft.config.output_dir);
-    require_no_other_job(draft.config.output_dir);
+    if (!draft.is_left_alone) {
+      require_no_job(draft.config.output_dir);
+      require_no_other_job(draft.config.output_dir);
+    }
     check_resumable(draft.completed, fresh,
                     fetch_and_prepare(draft.completed, *draft.model, arguments.has("prepare-in-job")));
     keep_to_caches(draft);
   }
   for (const Draft& draft : drafts) {
+    if (draft.is_left_alone) continue;
     fs::path followed = draft.config.output_dir;
     if (arguments.has("sweep")) {
       followed = followed.parent_path();

@@ -8,6 +8,12 @@ namespace ballast {
 
 ExitStatus submit(const Arguments& arguments);
 
+// Makes this process use the caches that the config's `cluster.env` gives the ranks.
+void use_caches_of(const Config& config);
+
+// The config, with the few threads for its data that suit a login node, unless it gives a number itself.
+Config for_login_node(Config config);
+
 // What sbatch is given.
 struct Submission {
   fs::path script;

@@ -410,7 +410,7 @@ TEST_F(ConfigTest, RefusesEachMistakeOnceWithItsLineAndRemedy) {
       {"warmup_type: deepspeed_log", "needs `lr_scheduler: linear`"},
       {"chat_template: jinja", "chat_template_jinja: is missing"},
       {"chat_template_jinja: gone.jinja", "a file that exists"},
-      {"peft_layers_to_transform: [0]", "not supported"},
+      {"peft_layer_replication: [[0, 2]]", "not supported"},
       {"plugins: [axolotl.integrations.kd.KDPlugin]", "no plugin is run"},
       {"expert_parallel_token_capacity: 1024", "no token is dropped"},
       {"nvfp4_merge_aware: true", "not supported"},

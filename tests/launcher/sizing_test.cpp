@@ -43,7 +43,8 @@ TEST(Sizing, LeavesRoomToOffloadFromGpusThatHaveLessFree) {
     const Plan plan = make_plan(inside);
     EXPECT_TRUE(plan.fits() && plan.keeps_margin()) << percent;
   }
-  EXPECT_GT(make_plan(inside).node_bytes(0), 2 * make_plan(job).node_bytes(0));
+  // The smaller GPUs must have needed that room, though they offload only some of their units.
+  EXPECT_GT(make_plan(inside).node_bytes(0), make_plan(job).node_bytes(0) + (int64_t{4} << 30));
 }
 
 }  // namespace

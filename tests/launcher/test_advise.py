@@ -49,7 +49,7 @@ def test_the_ways_in_which_sites_name_their_gpus(job):
     lines = [
         "n1 typed up 1-00:00:00 1-infinite 512000 idle gpu:nvidia_rtx_a6000:4(S:0-1),nic:1 (null)",
         "n2 sized up infinite 1-infinite 512000 mixed gpu:A100-SXM4-80GB:4 (null)",
-        "n3 featured up infinite 1-infinite 512000 allocated gpu:4 intel,v100,volta32gb",
+        "n3 featured up infinite 1-infinite 512000 allocated gpu:4 cores16,v100,volta32gb",
         "n4 small up 10:00 1 512000 idle gpu:l4:1,gpu:l40s:1 (null)",
         "n5 sliced up infinite 1-infinite 512000 idle gpu:a100_1g.5gb:7 a100",
         "n6 closed down infinite 1-infinite 512000 idle gpu:h200:4 (null)",
@@ -69,3 +69,39 @@ def test_the_ways_in_which_sites_name_their_gpus(job):
     ]
     (note,) = advice["notes"]
     assert "a100_1g.5gb GPUs in the partition sliced are left out" in note
+
+
+def test_the_users_options_and_slurms_limits_are_kept(job):
+    folder = stand_in(
+        job.folder, "sinfo", "echo 'n1 gpu up 7-00:00:00 1-infinite 2048000 idle gpu:a100:16 sm_80,vram40,ib'"
+    )
+    stand_in(job.folder, "sbatch", "[[ $* != *gpu:a100:[124],* ]] && echo QOSMaxGRESPerUser && exit 1; exit 0")
+    stand_in(job.folder, "scontrol", "echo ClusterName = test")
+    env = {"PATH": f"{folder}:{os.environ['PATH']}"}
+    advice = advise(job, env=env, **LLAMA, slurm={"constraint": "ib", "gres": "scratch:9", "time": "UNLIMITED"})
+    assert [(way["gpus"], way["refusal"]) for way in advice["ways"]] == [
+        (1, None),
+        (2, None),
+        (4, None),
+        (8, "QOSMaxGRESPerUser"),
+    ]
+    (nodes,) = yaml.safe_load(advice["ways"][advice["chosen"]]["config"])["cluster"]["nodes"]
+    assert {
+        "gpu": "a100-40gb",
+        "constraint": "vram40&ib",
+        "gres": "gpu:a100:4,scratch:9",
+        "time": "7-00:00:00",
+    }.items() <= nodes.items()
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"slurm": {"gres": "gpu:1"}}, "slurm.gres fixes"),
+        ({"slurm": {"ntasks_per_node": 4}}, "fixes the GPUs or the tasks"),
+        ({"cluster": {"nodes": [NODES | {"gpu": "a1000"}]}}, "isn't a known GPU"),
+        ({"device": "cpu"}, "chooses between GPUs"),
+    ],
+)
+def test_a_config_that_leaves_no_choice_is_refused(job, settings, words):
+    assert words in ballast("advise", job.config(**LLAMA | settings), status=2).stderr

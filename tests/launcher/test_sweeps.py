@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from jobs import ballast
+from jobs import ballast, write_lines
 
 
 def sweep(job, *axes, status=0, options=("--dry-run",), **changes):
@@ -50,6 +50,7 @@ def test_values_of_any_form_stay_apart_and_within_the_sweeps_folder(job):
         (["seed=[1, 1]"], "a value twice"),
         (["seed=[1]", "seed=[2]"], "Give it once"),
         (["output_dir=[a, b]"], "can't vary output_dir"),
+        (["cluster.env.HF_HOME=[a, b]"], "share their caches"),
         (["sede=[1, 2]"], "sede"),
         ([f"seed={list(range(20))}", f"max_steps={list(range(1, 21))}"], "limit of 256"),
     ],
@@ -69,3 +70,18 @@ def test_a_sweep_and_a_run_do_not_share_a_folder(job):
     (job.folder / "sweep").mkdir()
     (job.folder / "sweep/.ballast-sweep").touch()
     assert "holds a sweep" in sweep(job, status=2, output="sweep").stderr
+    assert "holds a sweep" in job.train(status=2, output="sweep").error
+    sweep(job, output="tried")
+    sweep(job, "seed=[1]", output="tried")
+
+
+def test_complete_runs_are_left_alone_and_still_held_to_their_data(job):
+    job.train(output="sweep/seed=1", seed=1, max_steps=3)
+    for steps in (3, 2):
+        done = sweep(job, "seed=[1]", options=(), output="sweep", max_steps=steps)
+        assert "is completed, and is left" in done.stderr and not done.stdout
+    write_lines(job.folder / "data.jsonl", job.samples[1:])
+    assert (
+        "data" in sweep(job, "seed=[2, 1]", status=2, options=(), output="sweep", max_steps=3).stderr.split("error:")[1]
+    )
+    assert not (job.output / "seed=2").exists()
