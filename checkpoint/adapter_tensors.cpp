@@ -35,6 +35,17 @@ AdapterShape shape_of(const AdapterInfo& adapter, const std::string& module) {
           adapter.alphas.contains(module) ? adapter.alphas.at(module) : adapter.alpha};
 }
 
+void require_whole_pairs(const AdapterTensors& adapter, const Reader& reader) {
+  for (const auto& [weight, pair] : adapter.pairs) {
+    if (pair.a.parts.empty() || pair.b.parts.empty()) {
+      throw InputError("{}: the adapter has only one of the two LoRA matrices for {}.", text_of(reader.folder()),
+                       weight);
+    }
+    if (reader.manifest().run.adapter->has_magnitudes && pair.magnitudes.shape != Shape{pair.b.shape[0]})
+      throw InputError("{}: the adapter lacks a magnitude for each row of {}.", text_of(reader.folder()), weight);
+  }
+}
+
 }  // namespace
 
 void TokenRows::write_over(Reader& reader, int64_t first, std::span<float> table) const {
@@ -90,14 +101,7 @@ AdapterTensors::AdapterTensors(const Reader& reader) {
     (is_a ? pair.a : pair.b) = tensor;
     pair.scale = static_cast<float>(shape.scale(run.adapter->rank_stabilized));
   }
-  for (const auto& [weight, pair] : pairs) {
-    if (pair.a.parts.empty() || pair.b.parts.empty()) {
-      throw InputError("{}: the adapter has only one of the two LoRA matrices for {}.", text_of(reader.folder()),
-                       weight);
-    }
-    if (run.adapter->has_magnitudes && pair.magnitudes.shape != Shape{pair.b.shape[0]})
-      throw InputError("{}: the adapter lacks a magnitude for each row of {}.", text_of(reader.folder()), weight);
-  }
+  require_whole_pairs(*this, reader);
 }
 
 std::vector<TensorSource> peft_tensors(Reader& reader, const AdapterTensors& adapter, NumberType type,

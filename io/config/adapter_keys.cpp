@@ -25,13 +25,17 @@ Binding module_patterns(ModulePatterns& patterns, const std::function<double(con
 Binding trained_tokens(std::map<std::string, std::vector<int64_t>>& tokens) {
   const auto ids_of = [&tokens](const std::string& module) { return listed_in(tokens[module], integer(0), ""); };
   const auto read = [ids_of](const Value& value) {
-    if (!value.is(Value::Kind::mapping)) return ids_of("").read(value);
+    if (!value.is(Value::Kind::mapping)) {
+      ids_of("").read(value);
+      return;
+    }
     for (const Value& item : value.items)
       if (!is_neutral(item, "")) ids_of(item.key).read(item);
   };
   const auto write = [&tokens, ids_of] {
     if (tokens.contains("")) return ids_of("").write();
     std::vector<std::string> entries;
+    entries.reserve(tokens.size());
     for (const auto& [module, ids] : tokens) entries.push_back(write_string(module) + ": " + ids_of(module).write());
     return entries.empty() ? "" : fmt::format("{{{}}}", fmt::join(entries, ", "));
   };

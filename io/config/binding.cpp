@@ -100,9 +100,10 @@ Codec<int64_t> link_rate() {
     std::string unit = text.substr(unit_start);
     std::erase(unit, ' ');
     if (unit.ends_with("/s")) unit.resize(unit.size() - 2);
-    const double scale = unit == "gbit" || unit == "gbps" ? 1000 : unit == "mbit" || unit == "mbps" ? 1 : 0;
-    const double megabits = number_of(text.substr(0, unit_start)).value_or(0) * scale;
-    if (megabits < 1 || megabits > 1e9) reject(value, "a rate in bits, such as 100Gbit");
+    const bool is_giga = unit == "gbit" || unit == "gbps";
+    const bool is_mega = unit == "mbit" || unit == "mbps";
+    const double megabits = number_of(text.substr(0, unit_start)).value_or(0) * (is_giga ? 1000 : 1);
+    if ((!is_giga && !is_mega) || megabits < 1 || megabits > 1e9) reject(value, "a rate in bits, such as 100Gbit");
     return std::llround(megabits * bytes_in_megabit);
   };
   const auto write = [](int64_t rate) { return fmt::format("{}Mbit", static_cast<double>(rate) / bytes_in_megabit); };

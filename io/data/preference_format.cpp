@@ -135,7 +135,8 @@ class PreferenceFormat::Reader {
       account.remark("Plain text has no place for default_system_message");
     for (size_t at = 0; at < texts.size(); ++at) {
       note_if_empty(is_blank(texts[at]), account);
-      const Form& form = texts.size() == 1 ? completion_form_ : at == 0 ? chosen_form_ : rejected_form_;
+      const Form& of_pair = at == 0 ? chosen_form_ : rejected_form_;
+      const Form& form = texts.size() == 1 ? completion_form_ : of_pair;
       result.answers.push_back({result.prompt + form.filled({texts[at]}), answers[at].is_good});
     }
     return result;
@@ -246,9 +247,8 @@ class PreferenceFormat::Reader {
     }
     const bool is_trls = dataset_.type == Type::pretokenized;
     const bool is_named = dataset_.field_messages != DatasetConfig().field_messages;
-    const std::string key = is_named  ? dataset_.field_messages
-                            : is_trls ? "prompt"
-                                      : first_present(record.record(), {"messages", "prompt"});
+    const std::string usual = is_trls ? "prompt" : first_present(record.record(), {"messages", "prompt"});
+    const std::string key = is_named ? dataset_.field_messages : usual;
     if (!is_trls) {
       for (Given& answer : answers) {
         if (!answer.value.is_array() || answer.value.size() < 2) continue;
@@ -294,7 +294,8 @@ class PreferenceFormat::Reader {
     const std::string whole = template_->render(Json::array({question[0], answer}), nullptr, false).text;
     const size_t edge = whole.starts_with(start) ? start.size() : whole.rfind(answer["content"].get<std::string>());
     const size_t shared = std::ranges::mismatch(start, whole).in1 - start.begin();
-    const std::string text = whole.substr(edge == std::string::npos || answer["content"] == "" ? shared : edge);
+    const std::string text =
+        whole.substr(edge == std::string::npos || answer["content"].get<std::string>().empty() ? shared : edge);
     return text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
   }
 

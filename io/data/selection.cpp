@@ -70,8 +70,14 @@ void Selection::offer_together(std::span<const EncodedSample> halves, Tally& tal
   if (is_long && data_.excess == DataConfig::Excess::raise)
     throw InputError("it has {} tokens, and sequence_len is {}. Raise that, or change excess_length_strategy.",
                      longest->length(), data_.sequence_len);
-  if (is_long && data_.excess == DataConfig::Excess::drop) return void(++tally.too_long);
-  if (shortest->length() < data_.min_sample_len) return void(++tally.too_short);
+  if (is_long && data_.excess == DataConfig::Excess::drop) {
+    ++tally.too_long;
+    return;
+  }
+  if (shortest->length() < data_.min_sample_len) {
+    ++tally.too_short;
+    return;
+  }
 
   std::vector<int32_t> ids;
   std::vector<int32_t> labels;
@@ -82,14 +88,19 @@ void Selection::offer_together(std::span<const EncodedSample> halves, Tally& tal
     const int64_t own =
         length == 0 ? 0
                     : length - 1 - std::count(half.labels.begin() + 1, half.labels.begin() + length, untrained_label);
-    if (own == 0) return void(++(is_long ? tally.too_long : tally.unlabelled));
+    if (own == 0) {
+      ++(is_long ? tally.too_long : tally.unlabelled);
+      return;
+    }
     trained += own;
     ids.insert(ids.end(), half.ids.begin(), half.ids.begin() + length);
     labels.insert(labels.end(), half.labels.begin(), half.labels.begin() + length);
   }
   if (data_.deduplicates &&
-      !seen_.insert(mix(checksum(std::as_bytes(std::span(ids))), checksum(std::as_bytes(std::span(labels))))).second)
-    return void(++tally.repeated);
+      !seen_.insert(mix(checksum(std::as_bytes(std::span(ids))), checksum(std::as_bytes(std::span(labels))))).second) {
+    ++tally.repeated;
+    return;
+  }
   tally.truncated += is_long ? 1 : 0;
   tally.rejected += labels.front() == rejected_mark ? 1 : 0;
   tally.tokens += std::ssize(ids);

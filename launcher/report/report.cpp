@@ -160,6 +160,7 @@ std::string several_runs(const std::vector<fs::path>& folders) {
   std::string figures;
   for (const auto& [key, title] : shown) {
     std::vector<html::Series> series;
+    series.reserve(runs.size());
     for (size_t run = 0; run < runs.size(); ++run) series.push_back({table[run + 1][0], std::move(runs[run][key])});
     if (std::ranges::any_of(series, [](const html::Series& it) { return !it.points.empty(); }))
       figures += html::comparison_chart(title, series);

@@ -118,7 +118,7 @@ class GpuKernels final : public OwnKernels {
       if (operands.sizes()[Operands::depth] == 0) {
         if (product.write == Write::replace) pad({}, operands.c);
       } else if (!c.empty()) {
-        a.type == NumberType::fp32 && !tf32_ ? multiply(operands) : multiply_on_tensor_cores(operands);
+        a.type == NumberType::fp32 && !tf32_ ? multiply_in_one_call(operands) : multiply_on_tensor_cores(operands);
       }
     }
   }
@@ -149,7 +149,7 @@ class GpuKernels final : public OwnKernels {
       multiply_on_tensor_cores(given.part(side, most, sizes[side] - most));
       return;
     }
-    multiply(given);
+    multiply_in_one_call(given);
   }
 
   // Does nothing, and returns false, if the copies don't fit in the scratch memory. Aligned matrices need no copy.
@@ -171,14 +171,15 @@ class GpuKernels final : public OwnKernels {
     if (!a.empty()) pad(given.a, a);
     if (!b.empty()) pad(given.b, b);
     if (!c.empty() && given.how.write == Write::add) pad(given.c, c);
-    multiply({{a.empty() ? given.a : ConstMatrix(a), b.empty() ? given.b : ConstMatrix(b), c.empty() ? given.c : c},
-              given.how});
+    multiply_in_one_call(
+        {{a.empty() ? given.a : ConstMatrix(a), b.empty() ? given.b : ConstMatrix(b), c.empty() ? given.c : c},
+         given.how});
     if (!c.empty()) convert(c.part(0, given.c.rows, 0, given.c.columns), given.c);
     return true;
   }
 
   // A row-major matrix is its own transpose in cuBLAS's column-major order, so the operands change places.
-  void multiply(const Operands& it) const {
+  void multiply_in_one_call(const Operands& it) const {
     const auto [rows, columns, depth] = it.sizes();
     const float kept = it.how.write == Write::add ? 1 : 0;
 

@@ -233,7 +233,7 @@ void CpuKernels::cross_entropy(ConstMatrix logits, Indices targets, std::span<co
       const int32_t target = targets[row];
       const float largest = vector::max(input, count);
       const float margin = largest - input[target];
-      hits[row] = margin == 0 && std::find(input, input + target, largest) == input + target ? 1 : 0;
+      hits[row] = static_cast<double>(margin == 0 && std::find(input, input + target, largest) == input + target);
       float* output = d_logits.empty() ? unused.data() : outputs.blank(row);
       // The target is summed apart, as 1 less its probability would lose its digits when the model is sure.
       const double others =

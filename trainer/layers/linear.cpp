@@ -151,7 +151,10 @@ void Linear::multiply_by_all(const Pass& pass, ConstMatrix x, Matrix y, Write wr
 
 // With dropout, PEFT's DoRA scales only the product with what is kept of the input.
 void Linear::find_unscaled(const Pass& pass, ConstMatrix x) const {
-  if (!drops(pass)) return multiply_by_all(pass, x, pass[unscaled_], Write::replace);
+  if (!drops(pass)) {
+    multiply_by_all(pass, x, pass[unscaled_], Write::replace);
+    return;
+  }
   for_projections(pass, [&](const Weights& own, int64_t first) {
     const ConstMatrix input = own.lora_a.rows > 0 ? adapter_input(pass, {own.lora_a}, x) : x;
     multiply(pass, own.base, input, pass[unscaled_].column_range(first, own.base.rows), {});

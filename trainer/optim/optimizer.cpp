@@ -47,6 +47,7 @@ void Optimizer::for_runs(const Shard& shard, bool updates, const PieceWork& work
   }
   const StateBuffers& state = rank_.buffers.state;
   const int64_t chunks = divide_up(shard.range.count, state.chunk_elements);
+  const size_t end_of_arrays = updates ? OptimizerArrays().bytes.size() : master_array;
   const auto window_of = [&](int64_t chunk) {
     OptimizerArrays arrays = arrays_in(rank_.memory, state.optimizer_windows, chunk % 2);
     arrays.first = chunk * state.chunk_elements;
@@ -55,8 +56,7 @@ void Optimizer::for_runs(const Shard& shard, bool updates, const PieceWork& work
   const auto start = [&](int64_t chunk, bool writes) {
     DiskQueue::Transfers transfers;
     const OptimizerArrays window = window_of(chunk);
-    for (size_t array = writes ? master_array : gradient_array; array < (updates ? window.bytes.size() : master_array);
-         ++array) {
+    for (size_t array = writes ? master_array : gradient_array; array < end_of_arrays; ++array) {
       const Bytes rest = runs.front().arrays.bytes[array].subspan(chunk * window.bytes[array].size());
       const size_t size = std::min(rest.size(), window.bytes[array].size());
       const Bytes memory = window.bytes[array].first(size);

@@ -44,9 +44,9 @@ double Schedule::share_in_phases(int64_t done) const {
   using enum OptimizerConfig::Phases::Curve;
   const OptimizerConfig::Phases& it = *optimizer_.phases;
   const auto falling = [&](OptimizerConfig::Phases::Curve curve, double progress) {
-    const double fallen = curve == linear ? progress
-                          : curve == root ? std::sqrt(progress)
-                                          : (1 - std::cos(std::numbers::pi * progress)) / 2;
+    double fallen = (1 - std::cos(std::numbers::pi * progress)) / 2;
+    if (curve == linear) fallen = progress;
+    if (curve == root) fallen = std::sqrt(progress);
     return std::lerp(1.0, it.min_lr_ratio, fallen);
   };
   if (done < warmup_steps_) return falling(it.warmup, 1 - real(done) / real(warmup_steps_));

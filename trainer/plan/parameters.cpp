@@ -172,6 +172,15 @@ class Builder {
                                    is_a ? Tensor::Role::lora_a : Tensor::Role::lora_b));
   }
 
+  void finish_adapter(const DeclaredTensor& it, PlacedTensor& placed) {
+    if (rank_of(it) == 0) return;
+    const LoraConfig& lora = *config_.lora;
+    const AdapterShape shape =
+        it.kind == Kind::projection ? adapted_.at(it.module()) : AdapterShape{lora.rank, lora.alpha};
+    placed.lora_scale = static_cast<float>(shape.scale(lora.rank_stabilized));
+    if (lora.has_magnitudes) placed.magnitudes = add_magnitudes(it);
+  }
+
   // Adds one group's tensors to the last unit. The vectors come first, and all the A matrices before the B matrices, so
   // that the matrices of one product lie end to end. A tied head is given its matrix.
   void add_group(const Declared& declared, int group, PlacedPart& part, const PlacedTensor& given_matrix) {
@@ -193,14 +202,7 @@ class Builder {
       for_tensors([&](const DeclaredTensor& it, PlacedTensor& placed) {
         if (rank_of(it) > 0) (is_a ? placed.lora_a : placed.lora_b) = add_adapter(it, is_a);
       });
-    for_tensors([&](const DeclaredTensor& it, PlacedTensor& placed) {
-      if (rank_of(it) == 0) return;
-      const LoraConfig& lora = *config_.lora;
-      const AdapterShape shape =
-          it.kind == Kind::projection ? adapted_.at(it.module()) : AdapterShape{lora.rank, lora.alpha};
-      placed.lora_scale = static_cast<float>(shape.scale(lora.rank_stabilized));
-      if (lora.has_magnitudes) placed.magnitudes = add_magnitudes(it);
-    });
+    for_tensors([&](const DeclaredTensor& it, PlacedTensor& placed) { finish_adapter(it, placed); });
   }
 
   // Adds a part to the last unit, and each of its groups of experts to a new one.

@@ -13,7 +13,7 @@ constexpr const StateKind& activations = state_kinds[2];
 // The first number from 0 to `end` that fails the test, if all after it fail too; or else `end`.
 int64_t first_failing(int64_t end, const std::function<bool(int64_t)>& passes) {
   const auto numbers = std::views::iota(int64_t{0}, end);
-  return std::ranges::partition_point(numbers, passes) - numbers.begin();
+  return static_cast<int64_t>(std::ranges::partition_point(numbers, passes) - numbers.begin());
 }
 
 // Placements in a row, each of which has one more unit further away than the one before.

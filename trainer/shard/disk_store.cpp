@@ -60,7 +60,10 @@ void Passage::read_ahead(const std::byte* loaded) {
 }
 
 void Passage::load(Stream stream, ConstBytes kept, Bytes on_device) {
-  if (!memory_.on_disk(kept)) return device_.copy(stream, kept, on_device);
+  if (!memory_.on_disk(kept)) {
+    device_.copy(stream, kept, on_device);
+    return;
+  }
   latest_extents_[kept.data()] = kept;
   if (holder_of(kept) == nullptr) start_reading(other_than(latest_), kept);
   Window& window = *(latest_ = holder_of(kept));
@@ -83,7 +86,10 @@ void Passage::store(Stream stream, ConstBytes on_device, Bytes kept, const HostW
 }
 
 void Passage::produce(Bytes kept, const HostWork& fill) {
-  if (!memory_.on_disk(kept)) return fill(kept);
+  if (!memory_.on_disk(kept)) {
+    fill(kept);
+    return;
+  }
   Window& window = std::exchange(has_read_ahead_, false) ? *latest_ : other_than(latest_);
   latest_ = &window;
   window.holds = latest_extents_[kept.data()] = kept;

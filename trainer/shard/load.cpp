@@ -204,7 +204,10 @@ void load_all_shards(RankState& rank, const WeightSource& source, bool is_new_ad
       if (is_measured(tensor)) norms.try_emplace(tensor.origin);
   load(rank, false, source, norms);
   load_shards(rank, true, [&](const Tensor& tensor, int64_t first, std::span<float> into) {
-    if (!is_measured(tensor)) return source(tensor, first, into);
+    if (!is_measured(tensor)) {
+      source(tensor, first, into);
+      return;
+    }
     std::copy_n(norms.at(tensor.origin).begin() + first, into.size(), into.begin());
   });
 }

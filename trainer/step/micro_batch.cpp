@@ -3,6 +3,15 @@
 #include <algorithm>
 
 namespace ballast {
+namespace {
+
+void extend_runs(std::vector<MicroBatch::LabelRun>& runs, int64_t sample, bool is_answer) {
+  if (runs.empty() || runs.back().sample != sample || runs.back().is_answer != is_answer)
+    runs.push_back({sample, is_answer, 0});
+  ++runs.back().count;
+}
+
+}  // namespace
 
 int64_t first_position(const Architecture& model, int64_t sample_tokens) {
   return model.rotaries().empty() ? 0 : model.rotaries().front().first_row(sample_tokens);
@@ -79,10 +88,7 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index, i
       if (at + 1 < length && sample.labels[at + 1] != untrained_label) {
         append(labelled, sizes[ids]);
         append(targets, sample.labels[at + 1]);
-        const bool is_answer = at + 1 >= sample.answer_start;
-        if (runs.empty() || runs.back().sample != number || runs.back().is_answer != is_answer)
-          runs.push_back({number, is_answer, 0});
-        ++runs.back().count;
+        extend_runs(runs, number, at + 1 >= sample.answer_start);
       }
       if (has_trained_rows)
         append(trained_rows, trained_rows_.contains(sample.ids[at]) ? trained_rows_.at(sample.ids[at]) : -1);

@@ -23,7 +23,7 @@ class SharedRows::Turn {
     const auto sizes = whole_heads_bytes({head_size_, own.count, own.keys}, edges_.back(), rank_.compute_type);
     int64_t used = 0;
     for (size_t at = 0; Matrix* matrix : {&q, &y, &dq, &dy, &k, &v, &dk, &dv, &log_sums}) {
-      const Columns kind = at < 4 ? Columns::queries : at < 8 ? Columns::keys : Columns::log_sums;
+      const Columns kind = std::array{Columns::queries, Columns::keys, Columns::log_sums}[at / 4];
       *matrix = {slice(rank_.memory[rows.buffers_.whole_heads], used, sizes[at]), type_of(index(), kind), edges_.back(),
                  columns_of(index(), kind).count};
       used += sizes[at++];
