@@ -74,7 +74,8 @@ def full_rows(count, length):
 @pytest.mark.parametrize(("shape", "method", "precision", "layout", "ranks"), list(combinations()))
 def test_load_train_evaluate_save_and_resume_within_the_plan(tmp_path, models, shape, method, precision, layout, ranks):
     """Also pitfall 23: the device has no byte more for saving or evaluating than the plan of a step gives it."""
-    job = Job(tmp_path, models[shape], full_rows(15, 64), sequence_len=64, global_batch_size=2 * ranks, val_set_size=3)
+    rows = full_rows(max(15, 4 * ranks + 3), 64)  # so that both steps have a whole batch
+    job = Job(tmp_path, models[shape], rows, sequence_len=64, global_batch_size=2 * ranks, val_set_size=3)
     job.settings |= SIMULATED | METHODS[method] | PRECISIONS[precision] | layout
     planned = [rank["device_bytes"] for rank in job.plan(ranks)["ranks"]]
     for steps in (1, 2):

@@ -107,7 +107,7 @@ def test_auto_offloads_as_few_units_as_it_must_and_uses_a_disk_only_if_it_has_on
     assert roomy["settings"]["placement"]["optimizer"].startswith("cpu:") and roomy["nodes"][0]["disk_bytes"] == 0
     assert 0 <= rank["device_capacity_bytes"] - rank["device_margin_bytes"] - rank["device_bytes"] < a_block
 
-    tight = f"{plan(3, host_memory='24GiB')['host_shortfall_bytes'] + (24 << 30)}B"
+    (tight,) = (it.partition(" of")[0] for it in plan(3, host_memory="24GiB")["remedies"] if "host memory" in it)
     assert plan(host_memory=tight, folder="/local", local_disk="1TiB")["nodes"][0]["disk_bytes"] == 0
     refused = plan(3, host_memory="24GiB", local_disk="1TiB")
     assert refused["nodes"][0]["disk_bytes"] == 0 and "offload.folder" in refused["remedies"][-1]

@@ -1,9 +1,13 @@
 #include <cmath>
 
+#include "trainer/kernels/nibbles.h"
 #include "trainer/optim/update_rule.h"
 #include "trainer/plan/moments.h"
 
 namespace ballast {
+
+static_assert(nibble_block_elements == nibbles::block_elements, "the plan and the kernels must agree");
+
 namespace {
 
 using checkpoint::ElementType;

@@ -122,8 +122,9 @@ void Optimizer::update_shard(Shard& shard, const Update& update) {
 
   const bool on_host = stream == Stream::host;
   Transit& transit = on_host ? from_host_ : from_device_;
-  transit.turn = 1 - transit.turn;
-  const Bytes copy = rank_.memory.at(rank_.optimizer_side(stream).updates, transit.turn).first(weights.size());
+  const Buffer& updates = rank_.optimizer_side(stream).updates;
+  if (updates.count > 1) transit.turn = 1 - transit.turn;
+  const Bytes copy = rank_.memory.at(updates, transit.turn).first(weights.size());
   device.wait(stream, transit.free[transit.turn]);
   apply(shard, update, copy);
   const Stream bus = on_host ? Stream::updates : Stream::download;

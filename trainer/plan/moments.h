@@ -2,9 +2,10 @@
 
 #include "io/config/config.h"
 #include "io/weights/quantized.h"
-#include "trainer/kernels/nibbles.h"
 
 namespace ballast {
+
+constexpr int64_t nibble_block_elements = 128;  // of 4-bit moments
 
 // How AdamW keeps its moments in fewer bits.
 struct MomentCoding {
@@ -14,7 +15,7 @@ struct MomentCoding {
 
 constexpr std::optional<MomentCoding> moment_coding(OptimizerConfig::Kind kind) {
   if (kind == OptimizerConfig::Kind::adamw_8bit) return MomentCoding{1, moment_block_elements};
-  if (kind == OptimizerConfig::Kind::adamw_4bit) return MomentCoding{2, nibbles::block_elements};
+  if (kind == OptimizerConfig::Kind::adamw_4bit) return MomentCoding{2, nibble_block_elements};
   return {};
 }
 

@@ -79,24 +79,28 @@ void add_optimizer_sides(BufferList& list, const Job& job, StateBuffers& state) 
   int64_t tensors = 0;
   int64_t factors = 0;
   std::array<std::optional<int64_t>, 2> largest_updates;  // on the device and on the host, if it works there
+  std::array<int64_t, 2> crossings{};
   for (size_t index = 0; index < state.segments.size(); ++index) {
     const Segment& segment = job.parameters.segments[index];
     const SegmentBuffers& it = state.segments[index];
     if (!segment.trainable) continue;
     tensors += std::ssize(segment.tensors);
     for (const Tensor& tensor : segment.tensors) factors += tensor.rows() + tensor.columns();
-    std::optional<int64_t>& largest = largest_updates[it.updates_on_host() ? 1 : 0];
+    const size_t side = it.updates_on_host() ? 1 : 0;
+    crossings[side] += it.updates_cross_bus() ? 1 : 0;
+    std::optional<int64_t>& largest = largest_updates[side];
     largest = std::max(largest.value_or(0), it.updates_cross_bus() ? it.weights.bytes : 0);
   }
   if (job.config.optimizer.kind != OptimizerConfig::Kind::adafactor) factors = 0;
-  const auto add_side = [&](Place place, std::optional<int64_t> largest_update) -> OptimizerSide {
-    if (!largest_update) return {};
-    return {list.add("updates in transit", place, *largest_update, 2),
+  const auto add_side = [&](Place place, size_t side) -> OptimizerSide {
+    if (!largest_updates[side]) return {};
+    // One update crosses the bus while the next is computed, if there is a next.
+    return {list.add("updates in transit", place, *largest_updates[side], crossings[side] > 1 ? 2 : 1),
             list.add("optimizer state", place, tensors * int64_t{sizeof(double)}),
             list.add("optimizer state", place, factors * float_bytes)};
   };
-  state.on_device = add_side(Place::device, largest_updates[0]);
-  state.on_host = add_side(Place::pinned, largest_updates[1]);
+  state.on_device = add_side(Place::device, 0);
+  state.on_host = add_side(Place::pinned, 1);
   state.factor_sums = list.add("optimizer state", Place::host, factors * float_bytes);
   state.factor_statistics = list.add("optimizer state", Place::host, factors * float_bytes);
 }
