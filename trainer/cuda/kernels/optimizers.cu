@@ -173,6 +173,7 @@ struct AdamW4Bit {
   float *first_scales, *second_scales;
   Weights weights;
   int64_t count;
+  bool aligned;
   AdamWSpec spec;
 
   BALLAST_DEVICE Pack<float_pack> decode(bool has_sign, const uint8_t* codes, float scale, int64_t first) const {
@@ -200,15 +201,18 @@ struct AdamW4Bit {
     const int64_t block = Team::number();
     if (block * nibbles::block_elements >= count) return;
     const Whole<float_pack> own{block * nibbles::block_elements + int64_t{Team::lane()} * float_pack};
+    const bool is_whole = aligned && own.first + float_pack <= count;
     const auto load = [&](Floats row) {
+      if (is_whole) return row.load(0, own);
       return pack_of(own, [&](int i) { return own.first + i < count ? row.at(0, own.first + i) : 0.0F; });
     };
     const auto moments = Moments<float_pack>{decode(true, first_codes, first_scales[block], own.first),
                                              decode(false, second_codes, second_scales[block], own.first)}
                              .after(load(gradient), spec);
     const auto updated = moments.updated(load(weights.masters), spec);
+    if (is_whole) weights.store(own, updated);
     repeat<float_pack>([&](int i) {
-      if (own.first + i < count) weights.store(Single{own.first + i}, {updated[i]});
+      if (!is_whole && own.first + i < count) weights.store(Single{own.first + i}, {updated[i]});
     });
     const float first_scale = encode(true, moments.first, first_codes, own.first);
     const float second_scale = encode(false, moments.second, second_codes, own.first);
@@ -329,7 +333,8 @@ void OwnKernels::adamw_4bit(std::span<const float> gradient, std::span<float> we
   with_weights(weights, copy, [&](auto both) {
     by_teams(stream_, std::ssize(first_scales), block_with(warp_lanes),
              AdamW4Bit<decltype(both)>{Floats::of(gradient), first.data(), second.data(), first_scales.data(),
-                                       second_scales.data(), both, std::ssize(weights), spec});
+                                       second_scales.data(), both, std::ssize(weights),
+                                       Extent::of(weights, gradient, copy).aligned, spec});
   });
 }
 
