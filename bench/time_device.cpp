@@ -161,6 +161,13 @@ std::vector<Timed> streaming_kernels(Kernels& k, Operands& o, const Shape& s) {
          k.capped_softmax(o.floats_of(s.tokens, 2 * s.tokens), o.indices(), {}, o.halves_of(s.tokens, 2 * s.tokens), {},
                           {s.tokens, s.tokens, 50});
        }},
+      {"attention_to_cache", "other",
+       [=, &k, &o] {
+         // The indices stand for places in a cache of one sample, so the tokens share their keys.
+         k.attention_to_cache(o.halves_of(64, s.hidden), o.halves_of(s.tokens, s.key_width),
+                              o.halves_of(s.tokens, s.key_width), o.indices().last(64), o.halves_of(64, s.hidden), {},
+                              {s.head_size, s.tokens, s.tokens, 0.1F});
+       }},
       {"add_bias", "other", [=, &k] { k.add_bias(scales(), hidden(2)); }},
       {"add_bias_backward", "other", [=, &k, &o] { k.add_bias_backward(hidden(), o.floats_of(1, s.hidden, 2)); }},
       {"add_noise", "other", [=, &k, &o] { k.add_noise(o.indices(), hidden(2), {1, 0.01F}); }},

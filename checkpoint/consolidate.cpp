@@ -10,6 +10,8 @@
 #include "checkpoint/base_model.h"
 #include "checkpoint/claim.h"
 #include "checkpoint/format.h"
+#include "checkpoint/model_card.h"
+#include "io/hash.h"
 #include "io/json.h"
 #include "io/log.h"
 #include "io/progress.h"
@@ -263,10 +265,18 @@ void consolidate_one(const fs::path& checkpoint, const ConsolidateOptions& optio
     write_adapter(reader, output.path(), options.type.value_or(NumberType::fp32), options.rounding);
     advise_on_serving(*run.adapter);
   }
+  describe_result(reader, options.merge, output.path());
+  Json checksums = Json::object();
+  for (const std::string& name : {card_file, settings_file})
+    if (is_present(output.path() / name)) checksums[name] = Fingerprint().add_contents(output.path() / name).hex();
   write_json(output.path() / origin_file, {{"run_id", run.id},
                                            {"step", reader.manifest().position.step},
                                            {"base_model", run.base_model},
-                                           {"merged", run.adapter.has_value() && options.merge}});
+                                           {"merged", run.adapter.has_value() && options.merge},
+                                           {"base_fingerprint", run.base_fingerprint},
+                                           {"data_fingerprint", run.data_fingerprint},
+                                           {"rules", static_cast<int>(run.rules)},
+                                           {"checksums", checksums}});
   if (!output.commit()) refuse_output(options.output);
 }
 

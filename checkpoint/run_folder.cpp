@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <nlohmann/json.hpp>
 #include <thread>
 #include <utility>
 
@@ -12,6 +13,7 @@
 #include "checkpoint/format.h"
 #include "checkpoint/pruner.h"
 #include "io/hash.h"
+#include "io/json.h"
 #include "io/log.h"
 #include "io/run/sweep_list.h"
 
@@ -110,20 +112,24 @@ void sync_tree(const fs::path& folder) {
   sync_path(folder);
 }
 
-// Whether `old` is an output of the run in which nobody has added or edited a file. Only the weights may differ from
-// step to step.
+// Whether `old` is an output of the run in which nobody has added or edited a file. The weights differ from step to
+// step. So do the model card and the settings, whose checksums the result has recorded.
 bool is_replaceable(const fs::path& old, const fs::path& replacement, const std::string& run_id) {
   if (!is_present(old / origin_file)) return false;
-  if (read_bytes(old / origin_file).find('"' + run_id + '"') == std::string::npos) return false;
-  const bool is_same_step = read_bytes(old / origin_file) == read_bytes(replacement / origin_file);
+  Json origin = Json::parse(read_bytes(old / origin_file), nullptr, false);
+  if (!origin.is_object() || origin["run_id"] != run_id) return false;
+  const bool is_same_step = origin["step"] == read_json_object(replacement / origin_file)["step"];
+  const Json& checksums = origin["checksums"];
   const auto sum = [](const fs::path& file) { return Fingerprint().add_contents(file).hex(); };
   std::error_code error;
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(old, error)) {
     const fs::path& file = entry.path();
     const fs::path counterpart = replacement / file.lexically_relative(old);
     if (!is_present(counterpart) || entry.is_directory() != fs::is_directory(counterpart)) return false;
-    const bool may_differ = !is_same_step && (file.extension() == ".safetensors" || file.filename() == origin_file);
-    if (entry.is_regular_file() && !may_differ && sum(file) != sum(counterpart)) return false;
+    const std::string name = file.lexically_relative(old);
+    if (!entry.is_regular_file() || name == origin_file || (!is_same_step && file.extension() == ".safetensors"))
+      continue;
+    if (Json(sum(file)) != (checksums.contains(name) ? checksums[name] : Json(sum(counterpart)))) return false;
   }
   return !error;
 }

@@ -21,7 +21,7 @@ function(ballast_program name folder library)
 endfunction()
 
 # Objects of their own, so that the tests can link the same program with their stand-ins for CUDA.
-add_library(ballast_rank_main OBJECT rank/main.cpp rank/heartbeat.cpp)
+add_library(ballast_rank_main OBJECT rank/main.cpp rank/heartbeat.cpp rank/inference.cpp)
 ballast_defaults(ballast_rank_main)
 target_link_libraries(ballast_rank_main PUBLIC ballast_launcher_common ballast_trainer)
 ballast_program(ballast-rank libexec/ballast ballast_trainer $<TARGET_OBJECTS:ballast_rank_main>)

@@ -164,6 +164,7 @@ std::vector<Command> all_commands() {
         "ballast report outputs/run",
         {{"output,o", value, "FILE", "in place of RUN/report.html, or for several runs comparison.html"}}},
        report},
+      {eval_syntax(), nullptr},
       {generate_syntax(), nullptr},
       {{"consolidate",
         "PATH",

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "io/json.h"
-#include "launcher/text_table.h"
+#include "io/text_table.h"
 
 // Several runs side by side, for `ballast status` and `ballast report`.
 namespace ballast {

@@ -11,8 +11,8 @@ ExitStatus launch(const Arguments& arguments);
 // several GPUs, it launches a rank for each instead.
 ExitStatus train(const std::vector<std::string>& words);
 
-// Replaces this process with ballast-rank, for `train`, `doctor` and `generate`. That program reads its own options, so
-// that a mistake in them is shown once and not by every rank.
+// Replaces this process with ballast-rank, for `train`, `eval`, `generate` and `doctor`. That program reads its own
+// options, so that a mistake in them is shown once and not by every rank.
 [[noreturn]] void become_rank_program(const std::string& command, const std::vector<std::string>& words);
 
 }  // namespace ballast

@@ -46,7 +46,6 @@ ExitStatus run(std::span<char*> words) {
   }
   if (name == "train") return train(rest);
   if (name == "doctor") check_site_at_hand(rest);
-  if (name == "generate") unsetenv("BALLAST_DEFAULTS");  // those that the run had are in its config
   if (command->run == nullptr) become_rank_program(std::string(name), rest);
   return command->run(Arguments(command->syntax, rest));
 }

@@ -43,5 +43,5 @@ target_compile_definitions(ballast_device PRIVATE OMPI_SKIP_MPICXX)
 ballast_library(doctor doctor)
 target_link_libraries(ballast_doctor PUBLIC ballast_device PRIVATE torch)
 
-ballast_library(trainer . optim preference profile saving shard step)
+ballast_library(trainer . inference optim preference profile saving shard step)
 target_link_libraries(ballast_trainer PUBLIC ballast_doctor)

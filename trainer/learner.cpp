@@ -171,34 +171,44 @@ std::vector<std::pair<int64_t, double>> Learner::score_for_reference(const Split
                   rank_.job.scales_loss() ? ", or use bf16 or fp32 in place of fp16" : ""));
 }
 
-std::optional<Evaluation> Learner::evaluate(const Split& data, const std::function<bool()>& must_stop) {
-  Progress progress("Evaluating", Progress::Unit::count, data.row_count());
-  std::array<double, 1> loss{};
-  double labels = 0;
-  double judged_loss = 0;  // which every rank has whole
+std::optional<Evaluation> Learner::evaluate(const PreparedData& data, const std::function<bool()>& must_stop) {
+  int64_t total = 0;
+  for (const EvaluationSet& set : data.sets) total += set.data.row_count();
+  Progress progress("Evaluating", Progress::Unit::count, total);
+  const int64_t batch_size = rank_.job.global_batch_size();
+  int64_t done = 0;
+  double all_losses = 0;
+  double all_counts = 0;
   Rewards rewards;
-  for (int64_t first = 0; first < data.row_count(); first += rank_.job.global_batch_size()) {
-    if (first > 0 && must_stop()) {
-      log::info("The evaluation stops after {} of {} rows, and is done again when the run goes on", first,
-                data.row_count());
-      return {};
+  NamedLosses set_losses;
+  for (const auto& [name, split] : data.sets) {
+    std::array<double, 1> own_loss{};
+    double judged_loss = 0;  // which every rank has whole
+    double count = 0;
+    for (int64_t number = 0; number * batch_size < split.row_count(); ++number) {
+      if (done > 0 && must_stop()) {
+        log::info("The evaluation stops after {} of {} rows, and is done again when the run goes on", done, total);
+        return {};
+      }
+      Batch batch(split, rows_of_batch(split, batch_size, number));
+      if (rank_.job.config.data.preference) {
+        const PreferenceLoss objective = preferences_.loss_for(data.validation, batch.rows);
+        const PreferenceLoss::Outcome outcome = objective.of(passes_.score(batch.rows));
+        judged_loss += outcome.loss * outcome.rewards.verdicts;
+        count += outcome.rewards.verdicts;
+        rewards.add(outcome.rewards);
+      } else {
+        own_loss[0] += passes_.evaluate(batch.rows).loss;
+        count += batch.labels();
+      }
+      progress.update(done += std::ssize(batch.rows));
     }
-    const std::vector<int64_t> row_numbers =
-        rows_of_batch(data, rank_.job.global_batch_size(), first / rank_.job.global_batch_size());
-    Batch batch(data, row_numbers);
-    if (rank_.job.config.data.preference) {
-      const PreferenceLoss objective = preferences_.loss_for(data, batch.rows);
-      const PreferenceLoss::Outcome outcome = objective.of(passes_.score(batch.rows));
-      judged_loss += outcome.loss * outcome.rewards.verdicts;
-      rewards.add(outcome.rewards);
-    } else {
-      loss[0] += passes_.evaluate(batch.rows).loss;
-      labels += batch.labels();
-    }
-    progress.update(first + std::ssize(row_numbers));
+    rank_.world.sum(own_loss);
+    all_losses += own_loss[0] + judged_loss;
+    all_counts += count;
+    if (count > 0) set_losses.emplace_back(name, (own_loss[0] + judged_loss) / count);
   }
-  rank_.world.sum(loss);
-  return Evaluation{rewards.verdicts > 0 ? judged_loss / rewards.verdicts : loss[0] / labels, rewards.means()};
+  return Evaluation{all_losses / all_counts, rewards.means(), std::move(set_losses)};
 }
 
 }  // namespace ballast

@@ -21,6 +21,7 @@ struct StepResult {
 struct Evaluation {
   double loss;
   RewardMetrics rewards;
+  NamedLosses set_losses;
 };
 
 // A split's rows in order, as many at a time as a step has.
@@ -37,9 +38,9 @@ class Learner {
   StepResult step(int64_t step, const Split& data, const std::vector<int64_t>& row_numbers, double learning_rate,
                   const std::function<void()>& before_update);
 
-  // The mean loss over all the labelled tokens, or over the pairs or KTO's answers. Empty if `must_stop`, which is
-  // asked between batches, has said so.
-  std::optional<Evaluation> evaluate(const Split& data, const std::function<bool()>& must_stop);
+  // The mean loss of each evaluation set, and of all together: over the labelled tokens, or over the pairs or KTO's
+  // answers. Empty if `must_stop`, which is asked between batches, has said so.
+  std::optional<Evaluation> evaluate(const PreparedData& data, const std::function<bool()>& must_stop);
 
   // Before the first step of a run that needs a reference. Throws if a score isn't finite.
   std::vector<std::pair<int64_t, double>> score_for_reference(const Split& data,

@@ -39,6 +39,12 @@ std::string accuracy_of(const RewardMetrics& rewards) {
   return rewards.accuracy ? fmt::format(", reward accuracy {:.2f}", *rewards.accuracy) : "";
 }
 
+std::string listed(const NamedLosses& losses) {
+  std::string text;
+  for (const auto& [name, loss] : losses) text += fmt::format("{}{} {:.4f}", text.empty() ? "" : ", ", name, loss);
+  return losses.size() > 1 ? " (" + text + ")" : "";
+}
+
 }  // namespace
 
 TrainingRun::TrainingRun(const World& world, LaunchRequest request, const std::atomic<int>& stop_signal)
@@ -209,7 +215,7 @@ void TrainingRun::load_initial(bool only_frozen) {
 // The steps of the first epoch, as far as the run goes, and the batches of the evaluation, which count down from -1.
 std::vector<int64_t> TrainingRun::batches_without_reference() {
   if (!needs_reference(job_.config)) return {};
-  const auto& [train, validation, fingerprint, report, files] = inputs_.data;
+  const auto& [train, validation, fingerprint, report, files, sets] = inputs_.data;
   learner_->use(reference_.emplace(world_, reference_key(manifest_.run),
                                    train.sample_count() + validation.sample_count(), job_.config.output_dir,
                                    chosen_start_.parent_path()));
@@ -394,14 +400,16 @@ bool TrainingRun::evaluate() {
   position.owes_evaluation = false;
   if (inputs_.data.validation.row_count() == 0) return true;
   const PhaseScope evaluating(Phase::evaluating);
-  const std::optional<Evaluation> found = learner_->evaluate(inputs_.data.validation, [&] { return must_stop(); });
+  std::optional<Evaluation> found = learner_->evaluate(inputs_.data, [&] { return must_stop(); });
   if (!found) {
     position.owes_evaluation = true;
     return false;
   }
   const double loss = found->loss;
-  log::info("Evaluation loss at step {}: {:.4f}{}", position.step, loss, accuracy_of(found->rewards));
-  if (metrics_) metrics_->add_evaluation(position.step, loss, found->rewards);
+  if (job_.config.data.test_datasets.empty()) found->set_losses.clear();
+  log::info("Evaluation loss at step {}: {:.4f}{}{}", position.step, loss, accuracy_of(found->rewards),
+            listed(found->set_losses));
+  if (metrics_) metrics_->add_evaluation(position.step, loss, found->rewards, found->set_losses);
   if (position.step == 0) return true;  // the model as it came is no candidate for the best
   ++position.evaluations_since_best;
   if (!std::isfinite(loss)) return true;

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "io/config/reading.h"
+#include "io/config/stored.h"
 #include "io/error.h"
 #include "io/log.h"
 
@@ -27,8 +28,8 @@ Value read_defaults(Reading& reading, Rules rules) {
   }
 }
 
-Value read_layers(const ConfigSource& source, Reading& reading) {
-  Value root = read_defaults(reading, source.rules);
+Value read_layers(const ConfigSource& source, Reading& reading, bool has_defaults) {
+  Value root = has_defaults ? read_defaults(reading, source.rules) : Value();
   config::overlay(root, config::read_document(source.file, Layer::file, reading.problems, source.rules));
   reading.file = root.place;
   for (const std::string& assignment : source.overrides) {
@@ -77,10 +78,12 @@ std::string unfreezing_regex(std::string_view pattern) {
   return regex;
 }
 
-Config load_config(const ConfigSource& source, ConfigUse use) {
+namespace {
+
+Config load(const ConfigSource& source, ConfigUse use, bool has_defaults) {
   Reading reading;
   config::Draft draft;
-  const Value root = read_layers(source, reading);
+  const Value root = read_layers(source, reading, has_defaults);
   config::read_keys(root, config::key_table(draft), reading);
   Config settings = config::resolve(std::move(draft), use, reading);
   if (!reading.problems.empty()) add_problem_of_model(source, settings, reading);
@@ -104,6 +107,24 @@ Config load_config(const ConfigSource& source, ConfigUse use) {
               text_of(settings.output_dir / "tensorboard"),
               settings.loop.use_tensorboard ? "" : ", and set use_tensorboard");
   return settings;
+}
+
+}  // namespace
+
+Config load_config(const ConfigSource& source, ConfigUse use) { return load(source, use, true); }
+
+Config load_stored_config(const fs::path& file, Rules rules, const std::vector<std::string>& overrides) {
+  return load({.file = file, .overrides = overrides, .is_quiet = true, .rules = rules}, ConfigUse::plan, false);
+}
+
+Config without_machines(Config config) {
+  config.tuning = {};
+  config.hardware = {};
+  config.launch = {};
+  config.data.prepared_path.clear();
+  config.data.processes.reset();
+  config.loop.resume_from.clear();
+  return config;
 }
 
 }  // namespace ballast

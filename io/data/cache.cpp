@@ -4,6 +4,7 @@
 #include <array>
 #include <limits>
 #include <stdexcept>
+#include <utility>
 
 #include "io/error.h"
 
@@ -65,6 +66,21 @@ struct Split::View {
     for (const int32_t number : samples) token_count += length_of(number);
   }
 
+  // A view of some samples owns its lists.
+  View(const View& whole, int64_t first, int64_t end) : mapping(whole.mapping), own_row_starts{0} {
+    const auto is_kept = [&](int32_t number) { return number >= first && number < end; };
+    for (size_t row = 1; row < whole.row_starts.size(); ++row) {
+      std::copy_if(whole.members.begin() + whole.row_starts[row - 1], whole.members.begin() + whole.row_starts[row],
+                   std::back_inserter(own_members), is_kept);
+      if (std::ssize(own_members) > own_row_starts.back())
+        own_row_starts.push_back(static_cast<int32_t>(own_members.size()));
+    }
+    samples = {std::ranges::lower_bound(whole.samples, first), std::ranges::lower_bound(whole.samples, end)};
+    members = own_members;
+    row_starts = own_row_starts;
+    for (const int32_t number : samples) token_count += length_of(number);
+  }
+
   int64_t length_of(int32_t number) const {
     const auto offsets = numbers_in<int64_t>(mapping->offsets);
     return offsets[number + 1] - offsets[number];
@@ -84,6 +100,7 @@ struct Split::View {
   }
 
   std::shared_ptr<const Mapping> mapping;
+  std::vector<int32_t> own_members, own_row_starts;
   std::span<const int32_t> samples;
   std::span<const int32_t> members;
   std::span<const int32_t> row_starts;
@@ -93,6 +110,8 @@ struct Split::View {
 int64_t Split::sample_count() const { return view_ ? std::ssize(view_->samples) : 0; }
 int64_t Split::row_count() const { return view_ ? std::ssize(view_->row_starts) - 1 : 0; }
 int64_t Split::token_count() const { return view_ ? view_->token_count : 0; }
+
+Split Split::only(int64_t first, int64_t end) const { return Split(std::make_shared<const View>(*view_, first, end)); }
 
 Sample Split::sample(int64_t index) const {
   check_index(index, sample_count());
@@ -148,7 +167,8 @@ void CacheWriter::flush() {
   pending_offsets_.clear();
 }
 
-void CacheWriter::finish(const Layout& train, const Layout& validation, std::string_view report) {
+void CacheWriter::finish(const Layout& train, const Layout& validation, std::span<const int32_t> set_ends,
+                         std::string_view report) {
   flush();
   const File rows = File::create(folder_ / "rows.bin");
   for (const Layout* layout : {&train, &validation}) {
@@ -159,6 +179,7 @@ void CacheWriter::finish(const Layout& train, const Layout& validation, std::str
       fingerprint_.add(std::as_bytes(std::span(*list)));
     }
   }
+  rows.write(std::as_bytes(set_ends));  // which change nothing that is learnt, and so aren't in the fingerprint
   const std::string summary = fmt::format("{}\n{}\n{}", digest_of_tokens(folder_), fingerprint_.hex(), report);
   File::create(folder_ / "summary.txt").write(fmt::format("{}\n{}", Mapping(folder_).seal(summary), summary));
 }
@@ -178,10 +199,14 @@ std::optional<PreparedData> open_cache(const fs::path& folder, CacheCheck check)
   if (!text.starts_with(mapping->seal(summary))) return std::nullopt;
 
   std::span<const int32_t> lists = numbers_in<int32_t>(mapping->rows);
-  return PreparedData{.train = Split(std::make_shared<const Split::View>(mapping, lists)),
-                      .validation = Split(std::make_shared<const Split::View>(mapping, lists)),
-                      .fingerprint = summary.substr(digest_length + 1, digest_length),
-                      .report = summary.substr(2 * (digest_length + 1))};
+  PreparedData data{.train = Split(std::make_shared<const Split::View>(mapping, lists)),
+                    .validation = Split(std::make_shared<const Split::View>(mapping, lists)),
+                    .fingerprint = summary.substr(digest_length + 1, digest_length),
+                    .report = summary.substr(2 * (digest_length + 1))};
+  for (int32_t first = 0; const int32_t end : lists)
+    data.sets.push_back({.data = data.validation.only(std::exchange(first, end), end)});
+  if (lists.empty() && data.validation.row_count() > 0) data.sets.push_back({.data = data.validation});
+  return data;
 }
 
 }  // namespace ballast

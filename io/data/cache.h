@@ -18,7 +18,7 @@ namespace ballast {
 //   tokens.bin   for each sample its ids, then its labels
 //   offsets.bin  the number of tokens before each sample, then the total
 //   sums.bin     the checksum of each sample
-//   rows.bin     the Layout of each split
+//   rows.bin     the Layout of each split; then, for several test sets, the number at which each one's samples end
 //   summary.txt  a checksum of all but the tokens, one of the tokens, the fingerprint and the report
 // Numbers are in the machine's byte order.
 class CacheWriter {
@@ -27,7 +27,8 @@ class CacheWriter {
 
   void add(std::span<const int32_t> ids, std::span<const int32_t> labels);
   std::span<const int32_t> lengths() const { return lengths_; }
-  void finish(const Layout& train, const Layout& validation, std::string_view report);
+  void finish(const Layout& train, const Layout& validation, std::span<const int32_t> set_ends,
+              std::string_view report);
 
  private:
   void flush();
@@ -48,7 +49,8 @@ class CacheWriter {
 // only the `layout`.
 enum class CacheCheck { layout, whole };
 
-// Maps what a CacheWriter wrote. Empty if the folder is missing, or a file in it is missing or damaged.
+// Maps what a CacheWriter wrote. The evaluation sets have no names yet. Empty if the folder is missing, or a file in it
+// is missing or damaged.
 std::optional<PreparedData> open_cache(const fs::path& folder, CacheCheck check);
 
 }  // namespace ballast

@@ -1,6 +1,7 @@
 #include "io/data/prepared.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "io/data/cache.h"
@@ -49,6 +50,7 @@ CacheKey cache_key(const Config& config, const std::vector<Source>& sources, con
   // These add nothing unless one is set, so that data which was prepared without them is still found.
   if (data.deduplicates || data.packs_in_order || data.min_sample_len > 0 || data.excess != DataConfig::Excess::drop)
     key.add(data.deduplicates).add(data.packs_in_order).add(data.min_sample_len).add(static_cast<int64_t>(data.excess));
+  if (data.test_datasets.size() > 1) key.add("with the ends of the test sets");
   FileChecksums files;
   for (const Source& source : sources) files.merge(source.add_to(key));
   add_formats(key, data, model_folder);
@@ -88,6 +90,7 @@ class Builder {
       encode_source(sources[at], encoders[at], threads_, take, config_.seed);
       own.remarks = ledger.close(sources[at].name);
       together.add(own);
+      ends_.push_back(static_cast<int32_t>(writer_.lengths().size()));
       if (own.records == 0) throw InputError("{} has no records. Add some, or remove it.", sources[at].name);
     }
     if (!sources.empty() && together.kept() == 0) {
@@ -105,6 +108,7 @@ class Builder {
     packing.pack = packs_validation(data_);
     const Layout validation = pack_rows(std::move(partition.validation), writer_.lengths(), packing);
     writer_.finish(train, validation,
+                   std::span(ends_).last(data_.test_datasets.size() > 1 ? data_.test_datasets.size() : 0),
                    describe_sources() + describe_rows("Training", train, writer_.lengths(), data_) +
                        describe_rows("Validation", validation, writer_.lengths(), data_) +
                        (data_.shuffle ? "" : unshuffled_notice) + notices);
@@ -128,6 +132,7 @@ class Builder {
   CacheWriter writer_;
   Selection selection_{data_, [this](auto ids, auto labels) { writer_.add(ids, labels); }};
   std::vector<Tally> tallies_;  // for each source
+  std::vector<int32_t> ends_;   // for each source, the number after that of its last sample
 };
 
 // `sources` are those of `datasets`, and then those of `test_datasets`.
@@ -149,7 +154,11 @@ void build(const fs::path& folder, const Config& config, std::span<const Source>
   builder.finish(std::move(partition), notices);
 }
 
-PreparedData with_names(PreparedData data, const std::vector<Source>& sources, const CacheKey& key) {
+PreparedData with_names(PreparedData data, const DataConfig& config, const std::vector<Source>& sources,
+                        const CacheKey& key) {
+  const std::vector<std::string> names = short_names(config.test_datasets);
+  for (size_t set = 0; set < data.sets.size(); ++set)
+    data.sets[set].name = names.empty() ? "validation" : names.at(set);
   data.files = key.files;
   size_t at = 0;
   for (const Source& source : sources) {
@@ -173,6 +182,23 @@ void discard(const fs::path& folder) {
 
 }  // namespace
 
+std::vector<std::string> short_names(std::span<const DatasetConfig> datasets) {
+  constexpr std::array endings{".gz",  ".zst", ".json",    ".jsonl", ".ndjson",
+                               ".csv", ".tsv", ".parquet", ".arrow", ".txt"};
+  std::vector<std::string> names;
+  for (const DatasetConfig& dataset : datasets) {
+    fs::path file = dataset.data_files.size() == 1 ? fs::path(dataset.data_files.front()) : dataset.path;
+    if (!file.has_filename()) file = file.parent_path();
+    while (std::ranges::count(endings, text_of(file.extension())) > 0) file.replace_extension();
+    std::string stem = file.filename();
+    for (const std::string& part : {dataset.name, dataset.split}) stem += part.empty() ? "" : "-" + part;
+    std::string name = stem;
+    for (int number = 2; std::ranges::count(names, name) > 0; ++number) name = fmt::format("{}-{}", stem, number);
+    names.push_back(std::move(name));
+  }
+  return names;
+}
+
 PreparedData prepare_data(const Config& config, const fs::path& model_folder, int64_t vocab_size, hub::Lookup lookup) {
   if (config.data.datasets.empty()) throw InputError("there is no data to prepare. List a file under `datasets`.");
   const std::vector<Source> sources = find_sources(config.data, lookup, config.output_dir);
@@ -185,7 +211,7 @@ PreparedData prepare_data(const Config& config, const fs::path& model_folder, in
   // may remove another's new one, which costs that one a further attempt.
   for (int attempt = 0; attempt < 3; ++attempt) {
     const bool existed = fs::exists(folder);
-    if (auto prepared = open_cache(folder, check)) return with_names(*std::move(prepared), sources, key);
+    if (auto prepared = open_cache(folder, check)) return with_names(*std::move(prepared), config.data, sources, key);
     if (existed) {
       log::warning("the prepared data in {} is damaged, and is being prepared again", text_of(folder));
       discard(folder);
@@ -197,7 +223,7 @@ PreparedData prepare_data(const Config& config, const fs::path& model_folder, in
     }
     std::ignore = staged.commit();
   }
-  if (auto prepared = open_cache(folder, check)) return with_names(*std::move(prepared), sources, key);
+  if (auto prepared = open_cache(folder, check)) return with_names(*std::move(prepared), config.data, sources, key);
   throw Failure("cannot read the prepared data in {}. Remove it, or set dataset_prepared_path.", text_of(folder));
 }
 

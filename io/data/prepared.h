@@ -47,6 +47,8 @@ class Split {
   int64_t row_count() const;
   Row row(int64_t index) const;
   int64_t token_count() const;
+  // The same rows, with only the samples whose numbers are from `first` up to `end`. Rows that have none are left out.
+  Split only(int64_t first, int64_t end) const;
 
  private:
   std::shared_ptr<const View> view_;
@@ -55,12 +57,22 @@ class Split {
 // By path, a hash of each file's contents.
 using FileChecksums = std::map<std::string, std::string>;
 
+// One of `test_datasets`, or the samples that val_set_size holds out.
+struct EvaluationSet {
+  std::string name;
+  Split data;  // has no rows if all its samples were dropped
+};
+
+// A short name for each data set, such as `math` for data/math.jsonl. No two are the same.
+std::vector<std::string> short_names(std::span<const DatasetConfig> datasets);
+
 struct PreparedData {
   Split train;
   Split validation;         // may have no rows
   std::string fingerprint;  // of the tokens, labels and rows themselves, wherever the files are
   std::string report;   // a few lines for the user: samples kept, dropped and why, tokens trained, how full rows are
   FileChecksums files;  // that the records were read from
+  std::vector<EvaluationSet> sets;  // which together are `validation`
 };
 
 // Tokenises, labels, splits and packs the config's data, or maps the cached result of doing so. Several processes may

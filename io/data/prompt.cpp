@@ -1,53 +1,207 @@
 #include "io/data/prompt.h"
 
-#include <nlohmann/json.hpp>
+#include <limits>
 
 #include "io/data/chat_format.h"
 #include "io/data/conversation.h"
-#include "io/data/encoder.h"
 #include "io/data/preference_format.h"
+#include "io/data/source.h"
+#include "io/data/white_space.h"
 #include "io/error.h"
+#include "io/log.h"
 
 namespace ballast {
 namespace {
 
-std::string question_in(const ChatFormat& format, const std::string& text, const std::string& system) {
-  Json messages = Json::array({{{"role", "user"}, {"content", text}}});
-  if (!system.empty()) messages.insert(messages.begin(), Json{{"role", "system"}, {"content", system}});
-  try {
-    return format.render(messages, nullptr, true).text;
-  } catch (const InputError&) {
-    return format.render(messages, Json::array(), true).text;  // some templates loop over the tools without asking
+using Type = DatasetConfig::Type;
+
+class PromptEncoder {
+ public:
+  PromptEncoder(PromptStyle style, DataConfig data, const fs::path& model_folder, Tokenizer tokenizer,
+                int64_t vocab_size)
+      : style_(std::move(style)), data_(std::move(data)), tokenizer_(std::move(tokenizer)), vocab_size_(vocab_size) {
+    data_.sequence_len = std::numeric_limits<int32_t>::max();  // a prompt is never dropped for its length
+    if (!data_.datasets.empty()) dataset_ = data_.datasets.front();
+    // Tokens made elsewhere were most likely made with the model's own template.
+    const bool is_tokens = dataset_.type == Type::pretokenized;
+    if (style_.is_raw) {
+      refuse_system("--raw");
+    } else if (may_hold_conversations(dataset_, data_, model_folder) ||
+               (is_tokens && has_chat_template(model_folder))) {
+      chat_ = format_for(dataset_, data_, model_folder, tokenizer_);
+    } else if (is_tokens || dataset_.type == Type::completion) {
+      refuse_system("plain text");
+    } else if (data_.preference) {
+      refuse_system("this type of preference data");
+      preference_.emplace(dataset_, data_, model_folder, tokenizer_);
+    } else {
+      if (dataset_.type != Type::custom) refuse_system("the format that the model was trained on");
+      if (!style_.system.empty()) dataset_.prompt.system_prompt = style_.system;
+      instructions_ = instruction_encoder(dataset_, data_, tokenizer_, vocab_size_);
+    }
+  }
+
+  EncodedSample operator()(Json record) const {
+    Account account;
+    Fields fields(record, account);
+    const std::string turns = key_of_turns(record);
+    EncodedSample sample;
+    if (!turns.empty()) {
+      sample.ids = of_conversation(fields, turns, account);
+    } else if (instructions_) {
+      return of_instruction(record);
+    } else {
+      sample.ids = of_text(fields, account);
+    }
+    sample.account = std::move(account);
+    return sample;
+  }
+
+ private:
+  void refuse_system(std::string_view form) const {
+    if (!style_.system.empty())
+      throw InputError("--system: {} has no place for a system prompt. Put that text into the prompt.", form);
+  }
+
+  std::vector<int32_t> encoded(const std::string& text, bool adds_special_tokens) const {
+    return ids_of(tokenizer_.encode(text, adds_special_tokens), tokenizer_, vocab_size_);
+  }
+
+  // Returns "" if the record is no conversation. TRL's records have their turns under `prompt`.
+  std::string key_of_turns(const Json& record) const {
+    for (const std::string& key :
+         std::array<std::string, 4>{dataset_.field_messages, "messages", "conversations", "prompt"})
+      if (record.contains(key) && (key == "prompt" ? record[key].is_array() : holds_something(record[key]))) return key;
+    return "";
+  }
+
+  std::string take_text(Fields& record, Account& account) const {
+    const PromptFormat& own = dataset_.prompt;
+    for (const std::string& key : std::array<std::string, 7>{own.field_instruction, own.field_prompt, "prompt",
+                                                             "instruction", "question", dataset_.field, "text"}) {
+      Json* field = key.empty() ? nullptr : record.take(key);
+      if (field == nullptr || field->is_null()) continue;
+      std::string text = text_in(*field, key, account);
+      if (text.empty()) throw InputError("`{}` is empty. Give the record a prompt, or remove it.", key);
+      return text;
+    }
+    throw InputError("the record has no prompt, only {}. Put its text under `prompt`, or its turns under `messages`.",
+                     keys_of(record.record()));
+  }
+
+  static std::string take_optional(Fields& record, const std::string& key, Account& account) {
+    Json* field = record.take(key);
+    return field == nullptr ? "" : text_in(*field, key, account);
+  }
+
+  std::vector<int32_t> rendered(Conversation conversation) const {
+    add_default_system(conversation, style_.system.empty() ? data_.default_system_message : style_.system);
+    try {
+      return encoded(chat_->render(conversation.messages, conversation.tools, true).text, false);
+    } catch (const InputError&) {
+      if (!conversation.tools.is_null()) throw;
+      // Some templates loop over the tools without asking whether there are any.
+      return encoded(chat_->render(conversation.messages, Json::array(), true).text, false);
+    }
+  }
+
+  std::vector<int32_t> of_conversation(Fields& record, const std::string& key, Account& account) const {
+    if (!chat_)
+      throw InputError("`{}` is a conversation, and {}. Put a text under `prompt` in its place.", key,
+                       style_.is_raw ? "--raw takes only text" : "the model wasn't trained with a chat template");
+    const bool is_as_trained = holds_conversations(dataset_) && key == dataset_.field_messages;
+    DatasetConfig layout = is_as_trained
+                               ? dataset_
+                               : DatasetConfig{.type = key == "conversations" ? Type::sharegpt : Type::chat_template,
+                                               .field_messages = key};
+    // The settings that name fields must fit the training data, and needn't fit a question.
+    Account unheeded;
+    Conversation conversation = read_conversation(record, layout, Roles(layout, *chat_), unheeded);
+    if (!conversation.messages.empty() && conversation.messages.back()["role"] == "assistant") {
+      account.remark("The model answers in place of the last turn, which is the assistant's,");
+      conversation.messages.erase(conversation.messages.size() - 1);
+    }
+    if (conversation.messages.empty())
+      throw InputError("`{}` has no turn to answer. Add one, or remove the record.", key);
+    return rendered(std::move(conversation));
+  }
+
+  std::vector<int32_t> of_text(Fields& record, Account& account) const {
+    std::string text = take_text(record, account);
+    if (const std::string input = take_optional(record, "input", account); !input.empty()) text += "\n\n" + input;
+    const std::string system = take_optional(record, "system", account);
+    if (!chat_) {
+      if (!system.empty()) account.remark("The prompt has no place for the field `system`");
+      return encoded(preference_ ? preference_->prompt_for(text) : text, true);
+    }
+    Conversation conversation{.messages = Json::array({{{"role", "user"}, {"content", text}}})};
+    add_default_system(conversation, system);
+    return rendered(std::move(conversation));
+  }
+
+  // A record with an empty response is its prompt alone.
+  EncodedSample of_instruction(Json record) const {
+    const PromptFormat& own = dataset_.prompt;
+    Json copy = record;
+    Account account;
+    Fields fields(copy, account);
+    record[own.field_instruction.empty() ? "instruction" : own.field_instruction] = take_text(fields, account);
+    const char* usual_output = dataset_.type == Type::dolly ? "response" : "output";
+    record[own.field_output.empty() ? usual_output : own.field_output] = "";
+    if (dataset_.type != Type::custom && !take_optional(fields, "system", account).empty())
+      account.remark("The prompt has no place for the field `system`");
+    return {.ids = instructions_(std::move(record)).ids, .account = std::move(account)};
+  }
+
+  PromptStyle style_;
+  DataConfig data_;
+  DatasetConfig dataset_;
+  Tokenizer tokenizer_;
+  int64_t vocab_size_;
+  // At most one of these three is set. With none, a text is continued as it stands.
+  std::optional<ChatFormat> chat_;
+  std::optional<PreferenceFormat> preference_;
+  Encoder instructions_;
+};
+
+void read_file(const DataFile& file, const Encoder& encode, Ledger& ledger, std::vector<Prompt>& prompts) {
+  const std::unique_ptr<RecordReader> reader = open_records(file);
+  for (RawRecord raw; reader->next(raw); raw = {}) {
+    try {
+      Json record = reader->parse(raw);
+      if (file.type == FileType::text && is_blank(record["text"].get<std::string_view>())) continue;
+      EncodedSample sample = encode(record);
+      if (sample.ids.empty()) throw InputError("the prompt has no tokens. Give another, or remove the record.");
+      reader->check(raw, sample.account);
+      ledger.add(sample.account);
+      prompts.push_back({std::move(record), std::move(sample.ids)});
+    } catch (const InputError& error) {
+      throw InputError("{}: {}", place_of(file.path, raw), error.what());
+    }
   }
 }
 
 }  // namespace
 
-std::vector<int32_t> prompt_ids(const std::string& text, bool raw, const DataConfig& data, const fs::path& model_folder,
-                                const Tokenizer& tokenizer, int64_t vocab_size) {
-  using Type = DatasetConfig::Type;
-  const DatasetConfig& dataset = data.datasets.at(0);
-  // Tokens made elsewhere were most likely made with the model's own template.
-  const bool is_tokens = dataset.type == Type::pretokenized;
-  if (!raw && (may_hold_conversations(dataset, data, model_folder) || (is_tokens && has_chat_template(model_folder)))) {
-    const ChatFormat format = format_for(dataset, data, model_folder, tokenizer);
-    return ids_of(tokenizer.encode(question_in(format, text, data.default_system_message), false), tokenizer,
-                  vocab_size);
-  }
-  if (raw || is_tokens || dataset.type == Type::completion)
-    return ids_of(tokenizer.encode(text, true), tokenizer, vocab_size);
-  if (data.preference) {
-    const std::string prompt = PreferenceFormat(dataset, data, model_folder, tokenizer).prompt_for(text);
-    return ids_of(tokenizer.encode(prompt, true), tokenizer, vocab_size);
-  }
+Encoder prompt_encoder(const PromptStyle& style, const DataConfig& data, const fs::path& model_folder,
+                       const Tokenizer& tokenizer, int64_t vocab_size) {
+  return PromptEncoder(style, data, model_folder, tokenizer, vocab_size);
+}
 
-  // A record with an empty response is its prompt alone.
-  const PromptFormat& own = dataset.prompt;
-  Json record;
-  record[own.field_instruction.empty() ? "instruction" : own.field_instruction] = text;
-  const char* usual_output = dataset.type == Type::dolly ? "response" : "output";
-  record[own.field_output.empty() ? usual_output : own.field_output] = "";
-  return instruction_encoder(dataset, data, tokenizer, vocab_size)(record).ids;
+std::vector<Prompt> read_prompts(const fs::path& path, const Encoder& encode) {
+  if (std::error_code absent; !fs::is_regular_file(path, absent))
+    throw InputError("--prompts {}: there is no such file. Name a file of JSON Lines, CSV, Parquet or text.",
+                     text_of(path));
+  // With this type no cell of a table is parsed, and a .txt file is lines of text.
+  const Source source =
+      find_source({.path = fs::absolute(path), .type = Type::completion}, "train", hub::Lookup::cached);
+  Ledger ledger(Rules::current);
+  std::vector<Prompt> prompts;
+  for (const DataFile& file : source.parts.at(0).files) read_file(file, encode, ledger, prompts);
+  if (prompts.empty()) throw InputError("{} has no records. Add some prompts.", text_of(path));
+  if (const std::string remarks = ledger.close(source.name); !remarks.empty())
+    log::info("{}:{}", text_of(path), remarks);
+  return prompts;
 }
 
 std::vector<int32_t> stop_ids(const fs::path& model_folder) {

@@ -98,10 +98,12 @@ void MetricsFile::add_step(const StepMetrics& metrics) {
   add(std::move(line));
 }
 
-void MetricsFile::add_evaluation(int64_t step, double loss, const RewardMetrics& rewards) {
+void MetricsFile::add_evaluation(int64_t step, double loss, const RewardMetrics& rewards,
+                                 const NamedLosses& set_losses) {
   Json line{{"step", step}, {"eval_loss", loss}};
   if (!rewards.accuracy) line["eval_perplexity"] = std::exp(loss);
   add_rewards(line, "eval_", rewards);
+  for (const auto& [name, own] : set_losses) line["eval_" + name + "_loss"] = own;
   add(std::move(line));
 }
 

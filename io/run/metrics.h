@@ -17,6 +17,8 @@ struct RewardMetrics {
   std::optional<double> accuracy, chosen, rejected;
 };
 
+using NamedLosses = std::vector<std::pair<std::string, double>>;
+
 struct StepMetrics {
   int64_t step;
   double epoch;
@@ -43,7 +45,8 @@ class MetricsFile {
   MetricsFile(const fs::path& run_folder, int64_t resumed_step, bool for_tensorboard, bool owes_evaluation = false);
 
   void add_step(const StepMetrics& metrics);
-  void add_evaluation(int64_t step, double loss, const RewardMetrics& rewards = {});
+  // `set_losses` has the loss of each of test_datasets, by its name.
+  void add_evaluation(int64_t step, double loss, const RewardMetrics& rewards = {}, const NamedLosses& set_losses = {});
   void sync();  // throws Failure unless all the lines so far are on the disk
 
  private:

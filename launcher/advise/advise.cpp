@@ -9,9 +9,9 @@
 #include "io/config/scalars.h"
 #include "io/json.h"
 #include "io/progress.h"
+#include "io/text_table.h"
 #include "launcher/advise/ways.h"
 #include "launcher/submit/submit.h"
-#include "launcher/text_table.h"
 #include "trainer/model/sources.h"
 #include "trainer/plan/hardware.h"
 

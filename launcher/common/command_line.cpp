@@ -14,6 +14,10 @@ namespace {
 
 namespace po = boost::program_options;
 
+constexpr Option set_option{"set", Option::Kind::values, "KEY=VALUE",
+                            "override a setting: a dotted key and a YAML value; may be repeated"};
+constexpr Option fallback_option{"reference-fallback", Option::Kind::flag, "",
+                                 "go on, far more slowly, if a kernel fails its check"};
 constexpr Option device_option{"device", Option::Kind::value, "KIND",
                                "cuda, cpu or simulated; otherwise cuda where there are GPUs"};
 
@@ -39,8 +43,7 @@ bool may_repeat(const Syntax& syntax, const std::string& name) {
 
 Syntax config_syntax(std::string_view name, std::string_view summary, std::string_view example,
                      std::vector<Option> options) {
-  options.push_back(
-      {"set", Option::Kind::values, "KEY=VALUE", "override a setting: a dotted key and a YAML value; may be repeated"});
+  options.push_back(set_option);
   options.push_back(
       {"retune", Option::Kind::flag, "", "return the settings that affect only memory and speed to auto"});
   return {name, "CONFIG", summary, example, std::move(options)};
@@ -61,20 +64,45 @@ Syntax doctor_syntax() {
             "where runs are to be kept, which all nodes must see; otherwise the working folder"}}};
 }
 
-Syntax generate_syntax() {
+Syntax eval_syntax() {
   using enum Option::Kind;
-  return {"generate",
-          "RUN",
-          "answer a prompt, greedily, with a run's result or with one of its checkpoints",
-          "ballast generate outputs/run --prompt 'Why is the sky blue?'",
-          {{"prompt", value, "TEXT", "it is put into the form that the run's first data set has"},
-           {"raw", flag, "", "continue the prompt as it stands"},
-           {"base", flag, "", "answer with the base model, for comparison"},
-           {"max-tokens", value, "N", "the longest answer; 128 otherwise"},
-           {"json", flag, "", "print JSON, with the tokens' ids"},
-           {"reference-fallback", flag, "", "go on, far more slowly, if a kernel fails its check"},
+  return {"eval",
+          "PATH",
+          "give the loss of a run, a checkpoint, a result or a config's base model, on each of several data sets",
+          "ballast eval outputs/run --data math.jsonl --data code.jsonl",
+          {{"data", values, "FILE",
+            "in the format of the run's first data set; may be repeated; otherwise the run's own evaluation sets"},
+           {"base", flag, "", "evaluate the base model, for comparison"},
+           {"json", flag, "", "print JSON"},
+           set_option,
+           fallback_option,
            base_model_option,
            device_option}};
+}
+
+Syntax generate_syntax() {
+  using enum Option::Kind;
+  return {
+      "generate",
+      "PATH",
+      "answer a prompt, or a file of them, with a run, a checkpoint, an adapter or a model",
+      "ballast generate outputs/run --prompt 'Why is the sky blue?'",
+      {{"prompt", value, "TEXT", "it is put into the form that the run's first data set has"},
+       {"prompts", value, "FILE", "records with `prompt` or `messages`; each is printed as JSON, with an `answer`"},
+       {"output,o", value, "FILE", "write those records to a file; if the command is cut short, run it again to go on"},
+       {"system", value, "TEXT", "the system prompt of the records that have none"},
+       {"raw", flag, "", "continue the prompt as it stands"},
+       {"base", flag, "", "answer with the base model, for comparison"},
+       {"max-tokens", value, "N", "the longest answer; 128 otherwise"},
+       {"temperature", value, "T", "sample at this temperature; otherwise the likeliest token is taken"},
+       {"top-p", value, "P", "sample among the likeliest tokens that together have this probability"},
+       {"seed", value, "N", "of the sampling; 42 otherwise"},
+       {"batch-size", value, "N", "answers that each rank works on at once; otherwise as many as fit, up to 64"},
+       {"json", flag, "", "print JSON, with the tokens' ids"},
+       set_option,
+       fallback_option,
+       base_model_option,
+       device_option}};
 }
 
 std::string help_text(const Syntax& syntax) {

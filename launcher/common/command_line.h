@@ -39,6 +39,7 @@ Syntax config_syntax(std::string_view name, std::string_view summary, std::strin
                      std::vector<Option> options);
 Syntax train_syntax();
 Syntax doctor_syntax();
+Syntax eval_syntax();
 Syntax generate_syntax();
 
 std::string help_text(const Syntax& syntax);

@@ -1,4 +1,4 @@
-// The rank program, which `ballast train`, `doctor` and `generate` become.
+// The rank program, which `ballast train`, `eval`, `generate` and `doctor` become.
 #include <algorithm>
 #include <thread>
 
@@ -9,10 +9,10 @@
 #include "launcher/common/orders.h"
 #include "launcher/common/signals.h"
 #include "launcher/rank/heartbeat.h"
+#include "launcher/rank/inference.h"
 #include "slurm/allocation.h"
 #include "trainer/device/gpus.h"
 #include "trainer/doctor/doctor.h"
-#include "trainer/generate.h"
 #include "trainer/plan/machine.h"
 #include "trainer/training_run.h"
 
@@ -115,28 +115,6 @@ ExitStatus run_doctor(const World& world, const std::vector<std::string>& words)
   return doctor::examine(world, config);
 }
 
-ExitStatus run_generate(const World& world, const std::vector<std::string>& words) {
-  Question question;
-  bool as_json = false;
-  world.agree([&] {
-    const Arguments arguments(generate_syntax(), words);
-    if (arguments.text("prompt").value_or("").empty())
-      throw InputError("ballast generate: --prompt TEXT is missing. See `ballast generate --help`.");
-    question = {arguments.operand(),
-                *arguments.text("prompt"),
-                arguments.has("raw"),
-                arguments.has("base"),
-                arguments.count("max-tokens").value_or(128),
-                arguments.device(),
-                arguments.text("base-model").value_or(""),
-                arguments.has("reference-fallback")};
-    as_json = arguments.has("json");
-  });
-  const Answer answer = generate(world, question);
-  if (world.is_first()) fmt::print("{}\n", as_json ? answer.json() : log::printable(answer.text));
-  return ExitStatus::done;
-}
-
 LaunchRequest launch_request(const Arguments& arguments) {
   LaunchRequest request{arguments.config_source(), arguments.has("fresh"), supervision.has_value(),
                         arguments.has("profile")};
@@ -175,6 +153,7 @@ ExitStatus run_command(std::string_view command, const std::vector<std::string>&
   try {
     if (command == "doctor") return run_doctor(world, words);
     if (command == "roll-call") return run_roll_call(world);
+    if (command == "eval") return run_eval(world, words);
     if (command == "generate") return run_generate(world, words);
     std::optional<LaunchRequest> request;
     world.agree([&] { request = launch_request({train_syntax(), words}); });

@@ -305,6 +305,24 @@ int64_t workspace_bytes(int64_t heads, int64_t key_heads, NumberType type, const
   return bytes;
 }
 
+// The tokens are the first of a sample, the last that fits, and one between.
+void add_cached_attention(Cases& cases, int64_t heads, int64_t key_heads, CacheSpec spec) {
+  const auto run = [=](Kernels& kernels, Operands& make) {
+    make.mark_as_attention();
+    const Matrix q = make.input(3, heads * spec.head_size, {-2, 2});
+    const Matrix keys = make.input(3 * spec.capacity, key_heads * spec.head_size, {-2, 2});
+    const Matrix values = make.input(keys.rows, keys.columns);
+    const auto capacity = static_cast<int32_t>(spec.capacity);
+    const std::span<int32_t> places = make.indices(3, 0, 1);
+    std::ranges::copy(std::array{2 * capacity, capacity - 1, capacity + capacity / 2}, places.begin());
+    const Matrix y = make.output(3, q.columns);
+    kernels.attention_to_cache(q, keys, values, places, y, spec.cap > 0 ? Matrix() : make.output(fp32, 3, heads), spec);
+  };
+  cases.push_back({fmt::format("attention to a cache of {} tokens, {}/{} heads of {}", spec.capacity, heads, key_heads,
+                               spec.head_size),
+                   size_by_tokens(spec.capacity), run, true});
+}
+
 void add_attention(Cases& cases, int64_t heads, int64_t key_heads, const AttentionSpec& spec) {
   const int64_t tokens = spec.sample_edges.back();
   const auto run = [=](Kernels& kernels, Operands& make, bool backward, bool direct) {
@@ -460,6 +478,10 @@ std::vector<Case> kernel_cases() {
   add_attention(cases, 1, 1, {208, {0, 3, block}});
   add_attention(cases, 2, 2, {256, {0, 3, block}});
   add_attention(cases, 4, 1, {128, {0, 70, 70 + long_sample_tokens, 70 + 2 * long_sample_tokens, 1200}});
+  add_cached_attention(cases, 2, 1, {10, 9, 9, 0.3F});
+  add_cached_attention(cases, 2, 2, {64, 40, 35, 0.125F, 2});
+  add_cached_attention(cases, 1, 1, {512, 7, 7, 0.04F});
+  add_cached_attention(cases, 8, 2, {128, 1500, 1500, 0.09F});
   add_losses(cases);
   add_optimizers(cases);
   return cases;

@@ -23,7 +23,7 @@ struct Case {
   std::string name;
   Size size;
   std::function<void(Kernels&, Operands&)> run;
-  bool is_for_mixing = false;  // only some families call its kernels
+  bool is_for_mixing = false;  // only some families call its kernels, or only generation does
 };
 
 std::vector<Case> kernel_cases();

@@ -150,7 +150,6 @@ void CpuKernels::attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y
   const int64_t parts = std::min(aten::free_threads(), q.columns / k.columns);
   for_tasks(q, k, v, spec, parts, [&](const Task& task, Tiles& tiles) {
     task.for_blocks([&](const Block& block) {
-      if (block.start + block.end <= spec.first_wanted) return;
       const int64_t seen = block.first_key(block.first);
       block.load(q, tiles.queries);
       tiles.scores.set_product(tiles.queries.whole(), tiles.keys.rows(seen, block.end),
@@ -169,6 +168,37 @@ void CpuKernels::attention(ConstMatrix q, ConstMatrix k, ConstMatrix v, Matrix y
         vector::affine(outputs.row(row), 1 / sums[row], 0, outputs.row(row), spec.head_size);
       block.store(outputs, y);
     });
+  });
+}
+
+void CpuKernels::attention_to_cache(ConstMatrix q, ConstMatrix keys, ConstMatrix values, Indices places, Matrix y,
+                                    Matrix log_sums, const CacheSpec& spec) {
+  const int64_t size = spec.head_size;
+  const int64_t group = q.columns / keys.columns;
+  aten::parallel_for(keys.columns / size * q.rows, 1, [&](int64_t begin, int64_t end) {
+    thread_local Tiles tiles;
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t row = index % q.rows;
+      const int64_t key_head = index / q.rows;
+      const int64_t first = spec.first_seen(places[row]);
+      const int64_t count = places[row] + 1 - first;
+      tiles.queries.load(q.part(row, 1, key_head * group * size, group * size));
+      tiles.queries.resize(group, size);
+      tiles.scores.set_product(tiles.queries.whole(), keys.part(first, count, key_head * size, size),
+                               {.transpose_b = true, .scale = spec.scale});
+      for (int64_t head = 0; head < group; ++head) {
+        float* scores = tiles.scores.row(head);
+        if (spec.cap > 0) vector::cap(scores, spec.cap, scores, count);
+        const float largest = vector::max(scores, count);
+        const float sum = vector::exponentiate(scores, largest, scores, count);
+        vector::affine(scores, 1 / sum, 0, scores, count);
+        if (!log_sums.empty())
+          *reinterpret_cast<float*>(log_sums.at(row, key_head * group + head)) = largest + std::log(sum);
+      }
+      tiles.outputs.set_product(tiles.scores.whole(), values.part(first, count, key_head * size, size), {});
+      tiles.outputs.resize(1, group * size);
+      tiles.outputs.store(y.part(row, 1, key_head * group * size, group * size));
+    }
   });
 }
 

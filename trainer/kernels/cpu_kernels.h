@@ -28,6 +28,8 @@ class CpuKernels : public Kernels {
                           ConstMatrix dy, Matrix dq, Matrix dk, Matrix dv, Bytes workspace,
                           const AttentionSpec& spec) override;
   void scale(ConstMatrix x, Matrix y, float factor, Write write) override;
+  void attention_to_cache(ConstMatrix q, ConstMatrix keys, ConstMatrix values, Indices places, Matrix y,
+                          Matrix log_sums, const CacheSpec& spec) override;
   void capped_softmax(ConstMatrix scores, Indices positions, ConstMatrix d_weights, Matrix weights, Matrix d_scores,
                       SoftmaxSpec spec) override;
   void fill(Matrix y, float value) override;

@@ -83,6 +83,10 @@ class Forwarding : public Kernels {
     self().forward("attention_backward", &Kernels::attention_backward, q, k, v, y, log_sums, dy, dq, dk, dv, workspace,
                    spec);
   }
+  void attention_to_cache(ConstMatrix q, ConstMatrix keys, ConstMatrix values, Indices places, Matrix y,
+                          Matrix log_sums, const CacheSpec& spec) override {
+    self().forward("attention_to_cache", &Kernels::attention_to_cache, q, keys, values, places, y, log_sums, spec);
+  }
   void capped_softmax(ConstMatrix scores, Indices positions, ConstMatrix d_weights, Matrix weights, Matrix d_scores,
                       SoftmaxSpec spec) override {
     self().forward("capped_softmax", &Kernels::capped_softmax, scores, positions, d_weights, weights, d_scores, spec);

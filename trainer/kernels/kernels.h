@@ -83,7 +83,20 @@ struct AttentionSpec {
   std::vector<int32_t> sample_edges;  // from 0 to the number of tokens
   std::optional<int64_t> window;      // a token sees this many, itself included
   float scale = 1 / std::sqrt(static_cast<float>(head_size));
-  int64_t first_wanted = 0;  // going forward, earlier tokens' outputs may be left out
+};
+
+// A cache of keys and values has `capacity` rows for each sample, with the sample's tokens in order from the first.
+struct CacheSpec {
+  int64_t head_size;
+  int64_t capacity;
+  int64_t window;  // a token sees this many, itself included
+  float scale;
+  float cap = 0;  // above 0, a score counts as cap * tanh(score / cap)
+
+  // The first row of the cache that the token in row `place` attends to.
+  constexpr int64_t first_seen(int64_t place) const {
+    return place % capacity < window ? place - place % capacity : place + 1 - window;
+  }
 };
 
 // Row r of the scores is a query whose own key is column `diagonal` + r.
@@ -197,6 +210,10 @@ class Kernels {
   virtual void attention_backward(ConstMatrix q, ConstMatrix k, ConstMatrix v, ConstMatrix y, ConstMatrix log_sums,
                                   ConstMatrix dy, Matrix dq, Matrix dk, Matrix dv, Bytes workspace,
                                   const AttentionSpec& spec) = 0;
+  // Attention in generation. Each row of `q` is the newest token of a sample of its own, and `places` has that token's
+  // row in the cached `keys` and `values`. `log_sums` may be empty.
+  virtual void attention_to_cache(ConstMatrix q, ConstMatrix keys, ConstMatrix values, Indices places, Matrix y,
+                                  Matrix log_sums, const CacheSpec& spec) = 0;
 
   // The softmax of cap * tanh(scores / cap), over the keys that each query sees: its own, and as many before that as
   // its position and the window allow. Given the gradient of these `weights`, it also writes that of the scores. Both

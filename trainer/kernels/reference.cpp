@@ -216,6 +216,21 @@ class ReferenceKernels final : public MixingKernels {
     write(dv, values.grad());
   }
 
+  void attention_to_cache(ConstMatrix q, ConstMatrix keys, ConstMatrix values, Indices places, Matrix y,
+                          Matrix log_sums, const CacheSpec& spec) override {
+    for (int64_t row = 0; row < q.rows; ++row) {
+      const int64_t first = places[row] - std::min(places[row] % spec.capacity, spec.window - 1);
+      const auto by_head = [&](ConstMatrix cache) {
+        const Tensor seen = read(cache.row_range(first, places[row] + 1 - first));
+        return seen.unflatten(1, {-1, spec.head_size}).repeat_interleave(q.columns / cache.columns, 1);
+      };
+      Tensor scores = (by_head(keys) * read(q.row_range(row, 1)).view({-1, spec.head_size})).sum(2) * spec.scale;
+      if (spec.cap > 0) scores = (scores / spec.cap).tanh() * spec.cap;
+      write(y.row_range(row, 1), (scores.softmax(0).unsqueeze(2) * by_head(values)).sum(0));
+      write(log_sums.row_range(row, 1), scores.logsumexp(0));
+    }
+  }
+
   void capped_softmax(ConstMatrix scores, Indices positions, ConstMatrix d_weights, Matrix weights, Matrix d_scores,
                       SoftmaxSpec spec) override {
     const Tensor inputs = variable(scores);

@@ -96,7 +96,7 @@ void Attention::attend(const Pass& pass, ConstMatrix x) const {
     settings_.key_norm->forward(pass, projected.keys, normed.keys, Write::replace);
   }
   rotate(pass, normed, false);
-  core_.forward(pass, normed_heads(pass.with_earlier()));
+  core_.forward(pass, normed);
 }
 
 void Attention::forward(const Pass& pass, ConstMatrix x, Matrix y, Write write) const {

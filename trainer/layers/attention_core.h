@@ -21,10 +21,11 @@ struct AttentionCoreSettings {
 class AttentionCore {
  public:
   AttentionCore() = default;
-  // Its buffers lie in the scope of the layer that owns it. `strides` are those of the three kinds of heads' rows.
+  // The core declares its buffers in the scope of the layer that owns it. `strides` are those of the rows of the
+  // queries, the keys and the values.
   AttentionCore(Declarations declarations, AttentionCoreSettings settings, std::array<int64_t, 3> strides);
 
-  // `heads` have the earlier tokens' rows too.
+  // In generation, it also puts the keys and the values into the cache.
   void forward(const Pass& pass, const Heads& heads) const;
   void backward(const Pass& pass, const Heads& heads, const Heads& d_heads) const;
 
@@ -33,11 +34,12 @@ class AttentionCore {
 
  private:
   AttentionSpec spec(const Pass& pass) const;
+  void attend(const Pass& pass, const Heads& heads) const;
 
   AttentionCoreSettings settings_;
   std::optional<CappedAttention> capped_;
   TensorHandle sinks_;
-  BufferHandle attended_, log_sums_, d_attended_, kept_, lost_;
+  BufferHandle attended_, log_sums_, d_attended_, kept_, lost_, cached_keys_, cached_values_;
 };
 
 }  // namespace ballast

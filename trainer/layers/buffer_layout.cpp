@@ -32,13 +32,19 @@ BufferLayout::BufferLayout(const Declared& declared, const AdapterUse& adapters,
   std::vector<int64_t> scope_bytes(declared.outer_scopes.size());
   places_.reserve(declared.buffers.size());
   for (const DeclaredBuffer& buffer : declared.buffers) {
+    const NumberType type = buffer.is_fp32 ? NumberType::fp32 : sizes.compute_type;
+    if (buffer.is_cached) {
+      const int64_t rows = buffer.rows * sizes.cache_slots;
+      places_.push_back({cached_bytes_, rows, buffer.columns, type, false, false, true});
+      cached_bytes_ += round_up(rows * buffer.columns * size_of(type), buffer_alignment);
+      continue;
+    }
     const bool has_every_token = buffer.is_saved && (buffer.height == Height::tokens || !is_recomputed);
     const int64_t columns = columns_of(buffer, adapters, sizes.compute_type);
     const int64_t own_rows = buffer.need == BufferShape::Need::for_dora_square ? columns : buffer.rows;
     const int64_t rows = own_rows > 0 ? own_rows : rows_of(has_every_token ? Height::tokens : buffer.height, sizes);
-    const NumberType type = buffer.is_fp32 ? NumberType::fp32 : sizes.compute_type;
     int64_t& used = buffer.is_saved ? saved_bytes_ : scope_bytes[buffer.scope];
-    places_.push_back({used, rows, columns, type, buffer.is_saved, has_every_token});
+    places_.push_back({used, rows, columns, type, buffer.is_saved, has_every_token, false});
     used += round_up(rows * columns * size_of(type), buffer_alignment);
   }
 
@@ -49,14 +55,16 @@ BufferLayout::BufferLayout(const Declared& declared, const AdapterUse& adapters,
     scratch_bytes_ = std::max(scratch_bytes_, starts[scope] + scope_bytes[scope]);
   }
   for (size_t index = 0; index < places_.size(); ++index)
-    if (!places_[index].is_saved) places_[index].offset += starts[declared.buffers[index].scope];
+    if (!places_[index].is_saved && !places_[index].is_cached)
+      places_[index].offset += starts[declared.buffers[index].scope];
 }
 
-std::vector<BoundBuffer> BufferLayout::bind(Bytes saved, Bytes scratch) const {
+std::vector<BoundBuffer> BufferLayout::bind(Bytes saved, Bytes scratch, Bytes cached) const {
   std::vector<BoundBuffer> buffers;
   buffers.reserve(places_.size());
   for (const Place& it : places_) {
-    const Bytes memory = slice(it.is_saved ? saved : scratch, it.offset, it.rows * it.columns * size_of(it.type));
+    const Bytes of_one_step = it.is_saved ? saved : scratch;
+    const Bytes memory = slice(it.is_cached ? cached : of_one_step, it.offset, it.rows * it.columns * size_of(it.type));
     buffers.push_back({Matrix(memory, it.type, it.rows, it.columns), it.has_every_token});
   }
   return buffers;

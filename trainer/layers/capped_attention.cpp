@@ -39,7 +39,7 @@ std::vector<CappedAttention::Band> CappedAttention::bands_of(const Heads& heads,
   const int64_t group = heads.queries.columns / heads.keys.columns;
   const int64_t tokens = heads.queries.rows;
   std::vector<Band> bands;
-  for (int64_t first = spec.first_wanted; first < tokens; first += band_rows_) {
+  for (int64_t first = 0; first < tokens; first += band_rows_) {
     const int64_t sample_start = *std::prev(std::ranges::upper_bound(spec.sample_edges, first));
     int64_t first_key = std::max(sample_start, first + 1 - spec.window.value_or(tokens));
     first_key -= first_key % product_alignment;  // so that the number of keys suits tensor cores
@@ -55,10 +55,10 @@ void CappedAttention::find_weights(const Pass& pass, const Heads& heads, const B
   const auto tile = [&](BufferHandle buffer) { return band.of_scores(pass.whole(buffer)); };
   pass.kernels().matmul(band.of_queries(heads.queries), band.of_keys(heads.keys, band.key_head), tile(scores_),
                         {.transpose_b = true, .scale = spec.scale});
-  pass.kernels().capped_softmax(
-      tile(scores_), slice(pass.tokens().positions, band.first - spec.first_wanted, band.end - band.first),
-      backward ? tile(d_weights_) : Matrix(), tile(weights_), backward ? tile(d_scores_) : Matrix(),
-      {band.first - band.first_key, spec.window.value_or(heads.queries.rows), cap_});
+  pass.kernels().capped_softmax(tile(scores_), slice(pass.tokens().positions, band.first, band.end - band.first),
+                                backward ? tile(d_weights_) : Matrix(), tile(weights_),
+                                backward ? tile(d_scores_) : Matrix(),
+                                {band.first - band.first_key, spec.window.value_or(heads.queries.rows), cap_});
 }
 
 void CappedAttention::forward(const Pass& pass, const Heads& heads, Matrix y, const AttentionSpec& spec) const {

@@ -52,7 +52,11 @@ void Declarations::mixture(int64_t experts, int groups) {
 }
 
 BufferHandle Declarations::buffer(BufferShape shape, bool is_saved) {
-  return append(declared_.buffers, {shape, height_, is_saved, scope_});
+  return append(declared_.buffers, {shape, height_, is_saved, false, scope_});
+}
+
+BufferHandle Declarations::cached(BufferShape shape) {
+  return append(declared_.buffers, {shape, height_, false, true, scope_});
 }
 
 void Declarations::attention(DeclaredAttention shape) {

@@ -88,6 +88,7 @@ struct BufferShape {
 struct DeclaredBuffer : BufferShape {
   Height height;
   bool is_saved;
+  bool is_cached;
   int scope;
 };
 using BufferHandle = Handle<DeclaredBuffer>;
@@ -151,11 +152,14 @@ class Declarations {
   TensorHandle tensor(const std::string& name, std::vector<int64_t> shape, DeclaredTensor::Kind kind);
   TensorHandle tensor(DeclaredTensor tensor);
   Handle<DeclaredProduct> product(std::vector<TensorHandle> weights, double share = 1);
-  // It holds its numbers from the forward pass to the backward one, unless the block is recomputed.
+  // A saved buffer holds its numbers from the forward pass to the backward one, unless the block is recomputed.
   BufferHandle saved(BufferShape shape) { return buffer(shape, true); }
-  // It holds them during one call of its layer.
+  // A scratch buffer holds its numbers during one call of its layer.
   BufferHandle scratch(BufferShape shape) { return buffer(shape, false); }
-  // Layers of any blocks that give the same name share it.
+  // A cached buffer has `shape.rows` rows for each sample that is being generated, and holds them from one token to the
+  // next. It takes no memory in training.
+  BufferHandle cached(BufferShape shape);
+  // Layers of any blocks that give the same name share the carried buffer.
   CarriedHandle carried(const std::string& name, int64_t columns);
   void needs_output() { declared_.needs_last_output = true; }            // of a layer within, for its own backward pass
   void needs_mixing_kernels() { declared_.uses_mixing_kernels = true; }  // which a run then checks as it starts

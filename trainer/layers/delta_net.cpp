@@ -70,6 +70,9 @@ void DeltaNet::declare(Declarations declarations) {
   workspace_ =
       declarations.scratch(floats(DeltaSpec{settings_.key_size, settings_.value_size}.workspace_columns(heads)));
   d_input_ = declarations.scratch({declarations.hidden_size()});
+  cached_states_ = declarations.cached(floats(settings_.value_size, heads * settings_.key_size));
+  for (BufferHandle* buffer : {&recent_inputs_, &next_inputs_})
+    *buffer = declarations.cached({.columns = channels(), .rows = settings_.taps});
 }
 
 Matrix DeltaNet::part(Matrix all, int64_t index) const {
@@ -102,14 +105,40 @@ void DeltaNet::project(const Pass& pass, ConstMatrix x) const {
   if (fused_wide_) regroup(pass, false);
 }
 
+void DeltaNet::convolve(const Pass& pass) const {
+  Kernels& kernels = pass.kernels();
+  const Tokens& tokens = pass.tokens();
+  const Matrix inputs = pass[wide_].column_range(0, channels());
+  const int64_t taps = settings_.taps;
+  if (!tokens.cache || !tokens.cache->continues)
+    kernels.convolve(inputs, pass.whole(taps_), tokens.positions, pass[convolved_]);
+  if (!tokens.cache) return;
+  for (int64_t sample = 0; const int64_t slot : tokens.cache->slots) {
+    const Matrix recent = pass.in_slot(recent_inputs_, slot);
+    if (tokens.cache->continues) {
+      const Matrix next = pass.in_slot(next_inputs_, slot);
+      kernels.convert(recent.row_range(1, taps - 1), next.row_range(0, taps - 1));
+      kernels.convert(inputs.row_range(sample, 1), next.row_range(taps - 1, 1));
+      kernels.convolve(next, pass.whole(taps_), slice(tokens.positions, sample, 1),
+                       pass[convolved_].row_range(sample, 1));
+      kernels.convert(next, recent);
+    } else {
+      const int64_t end = tokens.sample_edges[sample + 1];
+      const int64_t count = std::min(taps, end - tokens.sample_edges[sample]);
+      pass.workplace().zero(recent.bytes());
+      kernels.convert(inputs.row_range(end - count, count), recent.row_range(taps - count, count));
+    }
+    ++sample;
+  }
+}
+
 // From the projections to the operands of the delta rule. That is cheaper to repeat than to save.
 void DeltaNet::prepare(const Pass& pass) const {
   Kernels& kernels = pass.kernels();
   const Indices positions = pass.tokens().positions;
   for_taps(pass.whole(taps_), pass.values(convolution_),
            [&](Matrix own, ConstMatrix stored) { kernels.convert(stored, own); });
-  kernels.convolve(pass.with_earlier()[wide_].column_range(0, channels()), pass.whole(taps_), positions,
-                   pass[convolved_]);
+  convolve(pass);
   kernels.activate({}, pass[convolved_], pass[activated_], Activation::silu);
   query_norm_.forward(pass, part(pass[activated_], 0), part(pass[units_], 0), Write::replace);
   key_norm_.forward(pass, part(pass[activated_], 1), part(pass[units_], 1), Write::replace);
@@ -119,8 +148,19 @@ void DeltaNet::prepare(const Pass& pass) const {
 }
 
 void DeltaNet::recur(const Pass& pass) const {
-  pass.kernels().delta_rule(part(pass[units_], 0), part(pass[units_], 1), part(pass[activated_], 2), pass[gates_],
-                            pass.whole(states_), pass[residuals_], pass[recalled_], spec(pass));
+  const auto sweep = [&](int64_t first, int64_t end, Matrix states, bool continues) {
+    const auto own = [&](BufferHandle buffer) { return pass[buffer].row_range(first, end - first); };
+    pass.kernels().delta_rule(part(own(units_), 0), part(own(units_), 1), part(own(activated_), 2), own(gates_), states,
+                              own(residuals_), own(recalled_), spec(continues));
+  };
+  const Tokens& tokens = pass.tokens();
+  if (!tokens.cache) {
+    sweep(0, tokens.count(), pass.whole(states_), false);
+    return;
+  }
+  for (size_t sample = 0; sample < tokens.cache->slots.size(); ++sample)
+    sweep(tokens.sample_edges[sample], tokens.sample_edges[sample + 1],
+          pass.in_slot(cached_states_, tokens.cache->slots[sample]), tokens.cache->continues);
 }
 
 void DeltaNet::forward(const Pass& pass, ConstMatrix x, Matrix y, Write write) const {
@@ -168,7 +208,7 @@ void DeltaNet::backward(const Pass& pass, ConstMatrix x, ConstMatrix dy, Matrix 
   const Matrix d_activated = pass[d_activated_];
   kernels.delta_rule_backward(part(pass[units_], 0), part(pass[units_], 1), pass[gates_], pass[residuals_],
                               pass[recalled_], part(d_activated, 0), part(d_activated, 1), part(d_activated, 2),
-                              pass[d_gates_], pass[workspace_].bytes(), spec(pass));
+                              pass[d_gates_], pass[workspace_].bytes(), spec());
   prepare_backward(pass);
   if (fused_wide_) regroup(pass, true);
   narrow_input_.backward(pass.stale(false), x, pass[fused_narrow_ ? fused_narrow_ : narrow_], pass[d_input_],

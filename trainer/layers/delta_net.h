@@ -29,14 +29,13 @@ class DeltaNet final : public Layer {
   int64_t keys() const { return settings_.key_heads * settings_.key_size; }
   int64_t values() const { return settings_.value_heads * settings_.value_size; }
   int64_t channels() const { return 2 * keys() + values(); }
-  DeltaSpec spec(const Pass& pass) const {
-    return {settings_.key_size, settings_.value_size, pass.tokens().earlier > 0};
-  }
+  DeltaSpec spec(bool continues = false) const { return {settings_.key_size, settings_.value_size, continues}; }
   Matrix part(Matrix all, int64_t index) const;  // the queries, the keys, the values or the output's gates
 
   void declare_inputs(Declarations declarations);
   void regroup(const Pass& pass, bool backward) const;
   void project(const Pass& pass, ConstMatrix x) const;
+  void convolve(const Pass& pass) const;
   void prepare(const Pass& pass) const;
   void recur(const Pass& pass) const;
   void prepare_backward(const Pass& pass) const;
@@ -50,6 +49,8 @@ class DeltaNet final : public Layer {
   BufferHandle taps_, convolved_, activated_, units_, gate_inputs_, gates_, states_, residuals_, recalled_, normed_,
       gated_;
   BufferHandle d_taps_, d_activated_, d_gates_, workspace_, d_input_;
+  // In generation: each sample's state, the last inputs of its convolution, and room to move those on by one token.
+  BufferHandle cached_states_, recent_inputs_, next_inputs_;
 };
 
 }  // namespace ballast

@@ -22,6 +22,17 @@ Head::Head(Declarations declarations, Norm norm, const HeadSettings& settings, i
   declarations.setting("logits", fmt::format("{} {}", settings.scale, settings.cap));
 }
 
+Matrix Head::logits(const Pass& pass, Matrix hidden, int64_t first) const {
+  const int64_t rows = std::min(pass.workplace().sizes.chunk, std::ssize(pass.tokens().labelled) - first);
+  const Pass chunk = pass.part(first, rows);
+  const Matrix logits = chunk[logits_].column_range(0, vocab_size_);
+  pass.kernels().gather_rows(hidden, slice(pass.tokens().labelled, first, rows), chunk[labelled_]);
+  output_.first_weights(pass).tokens.put_in_table(pass.kernels());
+  norm_.forward(chunk, chunk[labelled_], chunk[normed_], Write::replace);
+  output_.forward(chunk, chunk[normed_], logits, Write::replace);
+  return logits;
+}
+
 void Head::run(const Pass& pass, Matrix hidden, std::span<double> totals, std::optional<float> gradient_scale) const {
   Kernels& kernels = pass.kernels();
   const Tokens& tokens = pass.tokens();

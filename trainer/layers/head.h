@@ -18,13 +18,15 @@ class Head {
  public:
   Head(Declarations declarations, Norm norm, const HeadSettings& settings, int64_t vocab_size);
 
-  // Adds to the `totals` of Kernels::cross_entropy. Given a `gradient_scale`, it also replaces the hidden states by the
-  // gradient of the summed loss times that. Where the tokens have them, it writes their losses in the first case, and
-  // reads their weights in the second.
+  // Adds the loss and the count of right guesses to `totals`. Given a `gradient_scale`, it also replaces the hidden
+  // states by the gradient of the summed loss times that scale. If the tokens have Tokens::label_losses, a call without
+  // the scale writes each label's loss there, and a call with it weighs each label by Tokens::label_weights.
   void run(const Pass& pass, Matrix hidden, std::span<double> totals, std::optional<float> gradient_scale) const;
 
-  // Those of the last chunk, in fp32 and before their cap, until another layer runs.
-  Matrix logits(const Pass& pass) const { return pass.whole(logits_).column_range(0, vocab_size_); }
+  // Returns the fp32 logits of the labelled tokens from `first` on, as many as a chunk holds. They haven't been capped,
+  // and they last until another layer runs.
+  Matrix logits(const Pass& pass, Matrix hidden, int64_t first) const;
+  float cap() const { return cap_; }
 
  private:
   Norm norm_;

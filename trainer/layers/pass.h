@@ -11,6 +11,14 @@
 
 namespace ballast {
 
+// In generation, says where the samples at hand keep what their later tokens will need. Each sample has a slot in every
+// buffer that a layer has declared as `cached`.
+struct CacheUse {
+  std::vector<int64_t> slots;  // for each sample
+  Indices places;              // for each token, its row in a cached buffer that has sequence_len rows for each slot
+  bool continues = false;      // each sample brings one token, and its earlier ones are in the cache
+};
+
 // Samples end to end, with no padding. The arrays are in the device's memory. Where ranks share rows, these are one
 // rank's slice of the tokens, but the samples' edges are those of the whole micro-batch.
 struct Tokens {
@@ -22,9 +30,9 @@ struct Tokens {
   Indices labelled;                      // the tokens whose next one is trained
   Indices targets;                       // and those next ones
   Indices trained_rows;                  // for each token, its place among the embedding's trained rows, or -1
-  std::vector<int32_t> sample_edges;     // from 0 to the number of tokens, with the earlier ones
+  std::vector<int32_t> sample_edges;     // from 0 to the number of tokens
   std::optional<uint64_t> dropout_seed;  // none in evaluation
-  int64_t earlier = 0;                   // in generation, the tokens that an earlier pass left in the saved buffers
+  std::optional<CacheUse> cache;         // none but in generation
   std::vector<Matrix> carried;
   // The edges of the batch's rows, counted from the first token here, so those of a shared row may lie outside. Any
   // tokens after the last row only fill a micro-batch that has fewer tokens than ranks to share it.
@@ -36,12 +44,12 @@ struct Tokens {
   std::span<const float> label_weights;
 };
 
-// What the step tells a block's mixture of experts.
+// What a training step tells a block's mixture of experts about the pass at hand.
 struct MixtureTurn {
-  int group = 0;
-  Matrix loads;  // the fp32 row that counts each expert's tokens. It is empty but in a step's first forward pass.
-  float balance =
-      0;  // the weight of the auxiliary loss in the gradient, over the step's tokens and the mixtures squared
+  int group = 0;  // which experts' weights are gathered, if the block has them in groups
+  Matrix loads;   // the fp32 row that counts each expert's tokens. It is empty but in a step's first forward pass.
+  // The auxiliary loss's weight, divided by the step's tokens and by the square of the number of mixtures.
+  float balance = 0;
 };
 
 // A whole tensor, gathered on the device. One that the model doesn't have has no rows.
@@ -119,7 +127,7 @@ inline Matrix reshaped(Matrix dense, int64_t columns) {
   return {dense.bytes(), dense.type, dense.rows * dense.columns / columns, columns};
 }
 
-// One part of the model, on some rows of one micro-batch.
+// A layer's view of one part of the model (the embedding, a block or the head) at work on some tokens of a micro-batch.
 class Pass {
  public:
   Pass(const Workplace& workplace, std::span<Weights> weights, std::span<const BoundBuffer> buffers,
@@ -145,12 +153,15 @@ class Pass {
   // The buffer's rows for the tokens at hand.
   Matrix operator[](BufferHandle buffer) const {
     const BoundBuffer& bound = buffers_[buffer.index];
-    return bound.matrix.row_range(bound.has_every_token ? tokens_->earlier + first_ : 0, rows_);
+    return bound.matrix.row_range(bound.has_every_token ? first_ : 0, rows_);
   }
-  Matrix operator[](CarriedHandle buffer) const {
-    return tokens_->carried[buffer.index].row_range(tokens_->earlier + first_, rows_);
-  }
+  Matrix operator[](CarriedHandle buffer) const { return tokens_->carried[buffer.index].row_range(first_, rows_); }
   Matrix whole(BufferHandle buffer) const { return buffers_[buffer.index].matrix; }
+  // One sample's rows of a cached buffer.
+  Matrix in_slot(BufferHandle buffer, int64_t slot) const {
+    const int64_t rows = whole(buffer).rows / workplace_->sizes.cache_slots;
+    return whole(buffer).row_range(slot * rows, rows);
+  }
 
   // The same pass on some of its rows.
   Pass part(int64_t first, int64_t rows) const {
@@ -159,8 +170,6 @@ class Pass {
     other.rows_ = rows;
     return other;
   }
-  // The same pass with the earlier tokens' rows too. It is for saved buffers alone.
-  Pass with_earlier() const { return part(-tokens_->earlier, tokens_->earlier + rows_); }
 
   // Whether the block shares its saved buffers with others, so that its backward pass must fill them again.
   bool is_recomputed() const { return is_recomputed_; }

@@ -71,7 +71,7 @@ void SplitAttention::attend(const Pass& pass, ConstMatrix x) const {
     settings_.value_norm ? settings_.value_norm->forward(pass, projected.values, own.values, Write::replace)
                          : pass.kernels().convert(projected.values, own.values);
   }
-  core_.forward(pass, heads(pass.with_earlier()));
+  core_.forward(pass, own);
 }
 
 void SplitAttention::forward(const Pass& pass, ConstMatrix x, Matrix y, Write write) const {

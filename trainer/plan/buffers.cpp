@@ -58,6 +58,7 @@ void add_layers_buffers(BufferList& list, const Job& job, const Settings& settin
   int64_t saved = 0;
   int64_t recomputed = 0;
   int64_t scratch = 0;
+  int64_t cached = 0;
   for (size_t part = 0; part < head; ++part) {
     const BufferLayout layout = layout_of(job, settings, part, it.sizes);
     if (is_recomputed(settings, part)) {
@@ -66,7 +67,9 @@ void add_layers_buffers(BufferList& list, const Job& job, const Settings& settin
       saved += wave * layout.saved_bytes();
     }
     scratch = std::max(scratch, layout.scratch_bytes());
+    cached += layout.cached_bytes();
   }
+  if (cached > 0) it.cached = list.add("cached keys and values", Place::device, cached);
   it.saved = list.add("block activations", Place::device, saved);
   it.recomputed = list.add("block activations", Place::device, recomputed);
   // The head works in the same scratch memory as the blocks. What its chunks need is listed as the loss's.
@@ -116,7 +119,8 @@ ActivationBuffers add_activations(BufferList& list, const Job& job, const Settin
   const int64_t length = job.config.data.sequence_len;
   const int64_t tokens = share.most_tokens(workload.micro_batch_rows * job.config.data.row_tokens());
   const int64_t tile = std::min(tokens, settings.mlp_tile_tokens);
-  it.sizes = {tokens, tile, std::min<int64_t>(tile, on_cpu ? 256 : 1024), job.compute_type(rank)};
+  it.sizes = {tokens, tile, std::min<int64_t>(tile, on_cpu ? 256 : 1024), job.compute_type(rank),
+              job.inference ? job.inference->cache_slots : 0};
   const int64_t wave = workload.wave_size;
   const int64_t number_bytes = size_of(it.sizes.compute_type);
 
@@ -135,7 +139,7 @@ ActivationBuffers add_activations(BufferList& list, const Job& job, const Settin
   it.expert_loads = list.add("tokens", Place::device, job.model.layers() * each_expert);
   if (job.model.design().balance_weight > 0)
     it.row_shares = list.add("tokens", Place::device, job.global_batch_size() * 2 * each_expert);
-  add_block_inputs(list, job, settings.offload_activations, it);
+  if (!job.inference) add_block_inputs(list, job, settings.offload_activations, it);
   if (share.ranks > 1) add_shared_rows(list, job, share, workload.micro_batch_rows, it);
   add_layers_buffers(list, job, settings, wave, it);
   if (!on_cpu)

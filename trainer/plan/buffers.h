@@ -1,3 +1,6 @@
+// Every buffer of one rank, by its purpose. The planner builds these lists to add up a rank's memory, and the trainer
+// then finds each buffer's place in them. A segment is a flat array of weights, of which each rank owns one range. A
+// unit is what the ranks gather at once, such as a block, and a wave is the micro-batches that share one such gather.
 #pragma once
 
 #include <vector>
@@ -70,6 +73,7 @@ struct ActivationBuffers {
   // block, and within each, micro-batch after micro-batch. The recomputed blocks share theirs, as all parts do the
   // scratch.
   Buffer saved, recomputed, scratch;
+  Buffer cached;  // in generation, what the blocks keep of the samples' earlier tokens, block after block
   Buffer attention_workspace, expanded_weights, totals;
   std::vector<Buffer> rotary_tables;
   // In fp32: each block's count of tokens for each expert; and with an auxiliary loss, Tokens::row_shares for the

@@ -28,14 +28,16 @@ int64_t global_batch_of(const Config& config, int ranks) {
                                                 config.loop.gradient_accumulation_steps * std::max<int64_t>(1, groups));
 }
 
-Job::Job(Config job_config, Architecture architecture, Hardware job_hardware)
+Job::Job(Config job_config, Architecture architecture, Hardware job_hardware, std::optional<Inference> only_forward)
     : config(std::move(job_config)),
       model(std::move(architecture)),
       hardware(std::move(job_hardware)),
       storage_type(choose_storage(config, hardware)),
       // Frozen weights lose nothing by staying in their files' narrower type.
       parameters(lay_out_parameters(model, config, storage_type,
-                                    storage_type == NumberType::fp32 ? model.weight_type : storage_type)) {
+                                    storage_type == NumberType::fp32 ? model.weight_type : storage_type)),
+      inference(only_forward) {
+  for (Segment& segment : parameters.segments) segment.trainable = segment.trainable && !inference;
   const int ranks = hardware.rank_count();
   check_list_length(config, "batch_shares", config.tuning.batch_shares.size(), ranks, false);
   check_list_length(config, "state_shares", config.tuning.state_shares.size(), ranks, false);

@@ -10,13 +10,18 @@
 
 namespace ballast {
 
-// The config's own; or else the default, on this many ranks.
+// Returns the config's global_batch_size. If that is unset, it returns the default for this many ranks.
 int64_t global_batch_of(const Config& config, int ranks);
 
-// What is to be trained, and on what: all that a plan starts from.
+// Marks a job that only runs forward, for `ballast eval` or `generate`. Its plan has no room for training.
+struct Inference {
+  int64_t cache_slots = 0;  // the answers that each rank generates at once
+};
+
+// What is to be trained, and on what hardware: all that a memory plan starts from.
 struct Job {
   // Fixes the config's global_batch_size, if it is unset.
-  Job(Config job_config, Architecture architecture, Hardware job_hardware);
+  Job(Config job_config, Architecture architecture, Hardware job_hardware, std::optional<Inference> only_forward = {});
 
   int64_t global_batch_size() const { return *config.loop.global_batch_size; }
   NumberType compute_type(int rank) const;
@@ -34,6 +39,7 @@ struct Job {
   Hardware hardware;
   NumberType storage_type;  // of the trainable weights, as they are gathered
   Parameters parameters;
+  std::optional<Inference> inference;
 };
 
 }  // namespace ballast

@@ -56,15 +56,18 @@ void Bindings::bind_buffers() {
   const ActivationBuffers& planned = rank_.buffers.activations;
   const Bytes scratch = rank_.memory[planned.scratch];
   int64_t used = 0;
+  Bytes cache_left = rank_.memory[planned.cached];
   for (size_t part = 0; part < rank_.job.model.parts().size(); ++part) {
     const BufferLayout layout = layout_of(rank_.job, rank_.settings, part, planned.sizes);
     std::vector<std::vector<BoundBuffer>>& own = buffers_.emplace_back();
+    const Bytes cached = slice(cache_left, 0, layout.cached_bytes());
+    cache_left = cache_left.subspan(cached.size());
     if (is_recomputed(rank_.settings, part)) {
-      own.push_back(layout.bind(rank_.memory[planned.recomputed], scratch));
+      own.push_back(layout.bind(rank_.memory[planned.recomputed], scratch, cached));
       continue;
     }
     for (int64_t batch = 0; batch < planned.hidden.count; ++batch, used += layout.saved_bytes())
-      own.push_back(layout.bind(slice(rank_.memory[planned.saved], used, layout.saved_bytes()), scratch));
+      own.push_back(layout.bind(slice(rank_.memory[planned.saved], used, layout.saved_bytes()), scratch, cached));
   }
 }
 

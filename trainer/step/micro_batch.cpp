@@ -30,15 +30,49 @@ int64_t count_labels(const Row& row) {
   return count;
 }
 
-MicroBatch MicroBatch::part(int64_t first, int64_t end) const {
-  MicroBatch it = *this;
-  for (Indices* array : {&it.tokens.ids, &it.tokens.positions, &it.tokens.dropout_keys})
-    *array = slice(*array, first, end - first);
-  it.hidden = hidden.row_range(first, end - first);
-  it.tokens.sample_edges = {0, static_cast<int32_t>(end)};
-  it.tokens.earlier = first;
-  return it;
-}
+// A micro-batch's arrays of integers, which are filled on the host and then copied to the device together.
+class TokenFeed::Arrays {
+ public:
+  enum Name { ids, positions, dropout_keys, labelled, targets, trained_rows };
+
+  Arrays(const TokenFeed& feed, int64_t index, int64_t tokens)
+      : feed_(feed),
+        index_(index),
+        tokens_(tokens),
+        staging_(slice(as_span<int32_t>(feed.memory_.at(feed.buffers_.token_staging, index)), 0,
+                       token_arrays(feed.job_) * tokens)) {
+    feed.device_.note_direct_access({std::as_bytes(staging_), true});
+  }
+
+  bool has_trained_rows() const { return token_arrays(feed_.job_) > trained_rows; }
+  int64_t size(Name array) const { return sizes_[array]; }
+  void append(Name array, int64_t value) { staging_[array * tokens_ + sizes_[array]++] = static_cast<int32_t>(value); }
+
+  MicroBatch send(std::vector<int32_t> sample_edges) const {
+    const ActivationBuffers& buffers = feed_.buffers_;
+    const Architecture& model = feed_.job_.model;
+    const Bytes on_device = feed_.memory_.at(buffers.token_data, index_);
+    feed_.device_.copy(Stream::compute, std::as_bytes(staging_), on_device);
+    const auto view = [&](Name array) {
+      return slice(as_span<const int32_t>(on_device), array * tokens_, sizes_[array]);
+    };
+    MicroBatch batch{
+        index_,
+        {view(ids), view(positions), view(dropout_keys), view(labelled), view(targets),
+         has_trained_rows() ? view(trained_rows) : Indices(), std::move(sample_edges)},
+        {feed_.memory_.at(buffers.hidden, index_), buffers.sizes.compute_type, tokens_, model.hidden_size()}};
+    for (size_t at = 0; at < buffers.carried.size(); ++at)
+      batch.tokens.carried.emplace_back(feed_.memory_.at(buffers.carried[at], index_), batch.hidden.type, tokens_,
+                                        model.carried()[at].columns);
+    return batch;
+  }
+
+ private:
+  const TokenFeed& feed_;
+  int64_t index_, tokens_;
+  std::span<int32_t> staging_;
+  std::array<int64_t, trained_rows + 1> sizes_{};
+};
 
 TokenFeed::TokenFeed(const Job& job, const RowGroup& group, const ActivationBuffers& buffers, Device& device,
                      const Memory& memory)
@@ -49,52 +83,70 @@ TokenFeed::TokenFeed(const Job& job, const RowGroup& group, const ActivationBuff
 }
 
 std::vector<MicroBatch> TokenFeed::send(std::span<const PlacedRow> rows, int64_t rows_each,
-                                        std::optional<uint64_t> dropout_seed, int64_t unseen_tokens) {
+                                        std::optional<uint64_t> dropout_seed) {
   device_.synchronize(sent_);  // the last wave's copies read the same staging memory
   std::vector<MicroBatch> wave;
   for (int64_t first = 0; first < std::ssize(rows); first += rows_each) {
-    wave.push_back(
-        send_one(slice(rows, first, std::min(rows_each, std::ssize(rows) - first)), std::ssize(wave), unseen_tokens));
+    wave.push_back(send_one(slice(rows, first, std::min(rows_each, std::ssize(rows) - first)), std::ssize(wave)));
     wave.back().tokens.dropout_seed = dropout_seed;
   }
   sent_ = device_.record(Stream::compute);
   return wave;
 }
 
-MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index, int64_t unseen_tokens) {
+MicroBatch TokenFeed::send(std::span<const Unfinished> samples, bool only_last) {
+  using enum Arrays::Name;
+  device_.synchronize(sent_);
+  std::vector<int32_t> edges{0};
+  CacheUse cache{.continues = only_last};
+  for (const Unfinished& sample : samples) {
+    edges.push_back(edges.back() + static_cast<int32_t>(only_last ? 1 : sample.ids.size()));
+    cache.slots.push_back(sample.slot);
+  }
+  Arrays arrays(*this, 0, edges.back());
+  for (const Unfinished& sample : samples) {
+    const int64_t length = std::ssize(sample.ids);
+    for (int64_t at = only_last ? length - 1 : 0; at < length; ++at) {
+      arrays.append(ids, sample.ids[at]);
+      arrays.append(positions, first_position(job_.model, length) + at);
+      arrays.append(dropout_keys, sample.slot * job_.config.data.sequence_len + at);
+    }
+    arrays.append(labelled, arrays.size(ids) - 1);
+  }
+  MicroBatch batch = arrays.send(edges);
+  sent_ = device_.record(Stream::compute);
+  cache.places = batch.tokens.dropout_keys;  // generation has no dropout, so that array was free for them
+  batch.tokens.cache = std::move(cache);
+  batch.tokens.row_edges = std::move(edges);
+  return batch;
+}
+
+MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index) {
+  using enum Arrays::Name;
   int64_t in_rows = 0;
   for (const PlacedRow& row : rows) in_rows += count_tokens(row.samples);
   const std::vector<int64_t> slices = group_.token_edges(std::max<int64_t>(in_rows, group_.size()));
   const int64_t first_own = slices[group_.index()];
   const int64_t tokens = slices[group_.index() + 1] - first_own;
-  const auto staging =
-      slice(as_span<int32_t>(memory_.at(buffers_.token_staging, index)), 0, token_arrays(job_) * tokens);
-  device_.note_direct_access({std::as_bytes(staging), true});
-
-  enum Array { ids, positions, dropout_keys, labelled, targets, trained_rows };
-  const bool has_trained_rows = token_arrays(job_) > trained_rows;
-  std::array<int64_t, trained_rows + 1> sizes{};
-  const auto append = [&](Array array, int64_t value) {
-    staging[array * tokens + sizes[array]++] = static_cast<int32_t>(value);
-  };
+  Arrays arrays(*this, index, tokens);
   std::vector<int32_t> sample_edges{0};
   std::vector<MicroBatch::LabelRun> runs;
   const auto add_sample = [&](const Sample& sample, int64_t first_key, int64_t number) {
     const int64_t start = sample_edges.back();
     const int64_t length = std::ssize(sample.ids);
-    const int64_t first = first_position(job_.model, length - unseen_tokens);
+    const int64_t first = first_position(job_.model, length);
     for (int64_t at = std::max<int64_t>(0, first_own - start); at < std::min(length, first_own + tokens - start);
          ++at) {
       if (at + 1 < length && sample.labels[at + 1] != untrained_label) {
-        append(labelled, sizes[ids]);
-        append(targets, sample.labels[at + 1]);
+        arrays.append(labelled, arrays.size(ids));
+        arrays.append(targets, sample.labels[at + 1]);
         extend_runs(runs, number, at + 1 >= sample.answer_start);
       }
-      if (has_trained_rows)
-        append(trained_rows, trained_rows_.contains(sample.ids[at]) ? trained_rows_.at(sample.ids[at]) : -1);
-      append(ids, sample.ids[at]);
-      append(positions, first + at);
-      append(dropout_keys, first_key + at);
+      if (arrays.has_trained_rows())
+        arrays.append(trained_rows, trained_rows_.contains(sample.ids[at]) ? trained_rows_.at(sample.ids[at]) : -1);
+      arrays.append(ids, sample.ids[at]);
+      arrays.append(positions, first + at);
+      arrays.append(dropout_keys, first_key + at);
     }
     sample_edges.push_back(static_cast<int32_t>(start + length));
   };
@@ -109,21 +161,14 @@ MicroBatch TokenFeed::send_one(std::span<const PlacedRow> rows, int64_t index, i
   const Sample& any = rows.front().samples.front();
   while (sample_edges.back() < slices.back()) add_sample({any.ids.first(1), any.labels.first(1)}, 0, 0);
 
-  const Bytes on_device = memory_.at(buffers_.token_data, index);
-  device_.copy(Stream::compute, std::as_bytes(staging), on_device);
-  const auto view = [&](Array array) { return slice(as_span<const int32_t>(on_device), array * tokens, sizes[array]); };
-  MicroBatch batch{index,
-                   {view(ids), view(positions), view(dropout_keys), view(labelled), view(targets),
-                    has_trained_rows ? view(trained_rows) : Indices(), std::move(sample_edges)},
-                   {memory_.at(buffers_.hidden, index), buffers_.sizes.compute_type, tokens, job_.model.hidden_size()},
-                   std::move(runs)};
+  MicroBatch batch = arrays.send(std::move(sample_edges));
+  batch.label_runs = std::move(runs);
   if (buffers_.label_losses.bytes > 0) {
-    batch.tokens.label_losses = slice(as_span<float>(memory_.at(buffers_.label_losses, index)), 0, sizes[labelled]);
-    batch.tokens.label_weights = slice(as_span<float>(memory_.at(buffers_.label_weights, index)), 0, sizes[labelled]);
+    batch.tokens.label_losses =
+        slice(as_span<float>(memory_.at(buffers_.label_losses, index)), 0, arrays.size(labelled));
+    batch.tokens.label_weights =
+        slice(as_span<float>(memory_.at(buffers_.label_weights, index)), 0, arrays.size(labelled));
   }
-  for (size_t at = 0; at < buffers_.carried.size(); ++at)
-    batch.tokens.carried.emplace_back(memory_.at(buffers_.carried[at], index), batch.hidden.type, tokens,
-                                      job_.model.carried()[at].columns);
   batch.tokens.row_edges = std::move(row_edges);
   if (buffers_.row_shares.bytes > 0)
     batch.tokens.row_shares =

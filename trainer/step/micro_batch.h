@@ -1,3 +1,4 @@
+// Turns the rows of a batch into the arrays of ids, positions and labels that the layers read on the device.
 #pragma once
 
 #include <map>
@@ -17,11 +18,14 @@ struct PlacedRow {
   int64_t first_sample = 0;  // among all the batch's
 };
 
+// A prompt with as much of its answer as has been generated, and the sample's slot in the layers' caches.
+struct Unfinished {
+  std::span<const int32_t> ids;
+  int64_t slot;
+};
+
 // Rows end to end with no padding, as the device sees them.
 struct MicroBatch {
-  // The tokens from `first` to `end` of its only sample, for a forward pass that follows one over those before.
-  MicroBatch part(int64_t first, int64_t end) const;
-
   // Labelled tokens in a row that count towards one part of one sample's Score.
   struct LabelRun {
     int64_t sample;
@@ -49,12 +53,17 @@ class TokenFeed {
   TokenFeed(const Job& job, const RowGroup& group, const ActivationBuffers& buffers, Device& device,
             const Memory& memory);
 
-  // In generation, each sample ends in an unseen token, which only stands for the one that is to be predicted.
-  std::vector<MicroBatch> send(std::span<const PlacedRow> rows, int64_t rows_each, std::optional<uint64_t> dropout_seed,
-                               int64_t unseen_tokens = 0);
+  // Cuts the rows into micro-batches of `rows_each`.
+  std::vector<MicroBatch> send(std::span<const PlacedRow> rows, int64_t rows_each,
+                               std::optional<uint64_t> dropout_seed);
+  // Sends one micro-batch for generation, in which each sample's last token is labelled. With `only_last`, the samples'
+  // other tokens are in the cache, and aren't sent.
+  MicroBatch send(std::span<const Unfinished> samples, bool only_last);
 
  private:
-  MicroBatch send_one(std::span<const PlacedRow> rows, int64_t index, int64_t unseen_tokens);
+  class Arrays;
+
+  MicroBatch send_one(std::span<const PlacedRow> rows, int64_t index);
 
   const Job& job_;
   const RowGroup& group_;

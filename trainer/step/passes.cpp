@@ -253,22 +253,23 @@ LossTotals Passes::evaluate(const std::vector<Row>& rows) {
   return take_totals();
 }
 
-std::vector<float> Passes::predict(std::vector<int32_t> ids, int64_t known) {
-  const int64_t count = std::ssize(ids);
-  // Only one more token is labelled, so the head computes no logits but those that predict it.
-  std::vector<int32_t> labels(ids.size(), untrained_label);
-  ids.push_back(0);
-  labels.push_back(0);
-  const MicroBatch whole = feed_.send(std::array{PlacedRow{{Sample{ids, labels}}, 0}}, 1, {}, 1).front();
-  // A sample that has just become a long one turns by other frequencies, so all its keys must be found again.
-  if (first_position(model_, known) != first_position(model_, count)) known = 0;
-  forward({whole.part(known, count)}, false);
-  head({whole}, {});
-  std::vector<float> logits(static_cast<size_t>(model_.vocab_size()));
-  const Matrix found = model_.head().logits(bindings_.pass(head_part_, {}, whole)).row_range(0, 1);
-  rank_.memory.read(found.bytes(), std::as_writable_bytes(std::span(logits)));
+void Passes::predict(std::span<const Unfinished> samples, bool only_last,
+                     const std::function<void(int64_t, std::span<float>)>& take) {
+  const Wave wave = samples.empty() ? Wave() : Wave{feed_.send(samples, only_last)};
+  forward(wave, false);
+  weights_.acquire(parameters_.head_unit);
+  compute(head_part_, wave, false, [&](const Pass& pass, const MicroBatch& batch) {
+    std::vector<float> row(static_cast<size_t>(model_.vocab_size()));
+    for (int64_t sample = 0; sample < std::ssize(samples);) {
+      const Matrix logits = model_.head().logits(pass, batch.hidden, sample);
+      for (int64_t at = 0; at < logits.rows; ++at) {
+        rank_.memory.read(logits.row_range(at, 1).bytes(), std::as_writable_bytes(std::span(row)));
+        take(sample++, row);
+      }
+    }
+  });
+  weights_.release(parameters_.head_unit);
   take_totals();
-  return logits;
 }
 
 std::vector<Passes::Fault> Passes::find_faults(const std::vector<Row>& rows, uint64_t dropout_seed) {

@@ -21,13 +21,14 @@ struct LossTotals {
 
 // Lets the optimizer start before the backward pass has ended.
 struct EarlyUpdates {
-  // It is collective, and gets the rank's own sum of the step's loss. Returns whether any unit may be updated.
+  // A collective call, which gets the rank's own sum of the step's loss. It returns whether any unit may be updated.
   std::function<bool(double loss)> begin;
   std::function<void(int unit)> update;  // is called once the unit's whole gradient is on its way to its owner
 };
 
-// The schedule of gathers, layers and reductions. All ranks call it with the same rows, each computes its own share of
-// them, and all make the same collective calls, whatever their shares.
+// Runs the model forward and backward: it gathers the weights of one unit (such as a block) after another, runs that
+// unit's layers, and reduces its gradients. All ranks call it with the same rows, each computes its own share of them,
+// and all make the same collective calls, whatever their shares.
 class Passes {
  public:
   // `split` may change between calls.
@@ -38,14 +39,15 @@ class Passes {
   LossTotals forward_and_backward(const std::vector<Row>& rows, uint64_t dropout_seed, double loss_scale, double labels,
                                   const EarlyUpdates* early_updates, const Objective* objective);
   std::vector<double> gradient_squares() { return gradients_.squares(); }
-  const RoutingCounts& routing() const { return routing_; }  // of that call
+  const RoutingCounts& routing() const { return routing_; }  // of the last forward_and_backward
 
   LossTotals evaluate(const std::vector<Row>& rows);
   std::vector<Score> score(const std::vector<Row>& rows);  // of each sample, on all ranks
 
-  // The logits of the token after `ids`, whose first `known` were those of the last call. It needs a plan that
-  // recomputes no block, and has room for one more token.
-  std::vector<float> predict(std::vector<int32_t> ids, int64_t known);
+  // For generation, where each rank has samples of its own, or none. It calls `take` with each sample's index and the
+  // logits of its next token, before any cap. `only_last` is as for TokenFeed::send.
+  void predict(std::span<const Unfinished> samples, bool only_last,
+               const std::function<void(int64_t, std::span<float>)>& take);
 
   // Goes forward slowly, to find the first unit whose output isn't finite in each of this rank's rows.
   struct Fault {

@@ -14,7 +14,8 @@ struct Levels {
   std::array<float, 256> with_sign, without_sign;
 };
 
-// The kernels that Ballast writes itself, which are all but `matmul` and attention. They are queued on one stream.
+// The kernels that Ballast writes itself, which are all but `matmul` and training's attention. They are queued on one
+// stream.
 class OwnKernels : public Kernels {
  public:
   // `levels` and `scratch` are in the device's memory. The scratch memory holds nothing from one call to the next.
@@ -36,6 +37,8 @@ class OwnKernels : public Kernels {
   void add_noise(Indices token_keys, Matrix y, NoiseSpec spec) override;
   void dropout(ConstMatrix x, Indices token_keys, Matrix y, DropoutSpec spec) override;
   void scale(ConstMatrix x, Matrix y, float factor, Write write) override;
+  void attention_to_cache(ConstMatrix q, ConstMatrix keys, ConstMatrix values, Indices places, Matrix y,
+                          Matrix log_sums, const CacheSpec& spec) override;
   void capped_softmax(ConstMatrix scores, Indices positions, ConstMatrix d_weights, Matrix weights, Matrix d_scores,
                       SoftmaxSpec spec) override;
   void fill(Matrix y, float value) override;
