@@ -4,11 +4,13 @@
 
 #include "io/weights/number_type.h"
 
-// What LibTorch's attention operators allocate on a GPU. The plan reserves it, and the kernels cut their calls to fit.
+// Predicts the temporary memory that LibTorch's attention operators allocate on a GPU. The plan reserves that memory,
+// and the attention kernels split their work into calls that fit in it.
 namespace ballast {
 
 enum class AttentionOperator { flash, efficient };
 
+// The sizes of an attention, and the operator that will compute it on a GPU of the given compute capability.
 struct AttentionShape {
   AttentionShape(int64_t query_heads, int64_t key_head_count, int64_t size, NumberType number_type, int capability,
                  bool deterministic);
@@ -17,20 +19,20 @@ struct AttentionShape {
 
   int64_t heads;
   int64_t key_heads;
-  int64_t padded_size;  // of a head, as the operators need it
+  int64_t padded_size;  // a head's size, rounded up to the multiple of 8 that the operators need
   NumberType type;
   AttentionOperator kind;
-  bool copied;  // the operands can't be used where they are
+  bool copied;  // the operands must be copied first, as when their heads need padding
 };
 
-// The samples of one call.
+// The samples that one call of an operator covers.
 struct AttentionCall {
-  int64_t tokens;
+  int64_t tokens;  // of all the samples together
   int64_t samples;
-  int64_t longest;
+  int64_t longest;  // the tokens of the longest sample
 };
 
-// For the backward pass, which needs more than the forward one.
+// The bytes that the call's backward pass needs. The forward pass needs fewer.
 int64_t attention_scratch_bytes(const AttentionShape& shape, AttentionCall call);
 
 }  // namespace ballast

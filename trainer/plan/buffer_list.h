@@ -11,6 +11,8 @@
 
 namespace ballast {
 
+// The kinds of memory. `pinned` is host memory that a GPU can copy to and from directly. A rank makes one allocation in
+// each place, its arena, and all its buffers lie in the arenas.
 enum class Place { device, pinned, host, disk };
 constexpr std::array memory_places{Place::device, Place::pinned, Place::host};
 constexpr std::array all_places{Place::device, Place::pinned, Place::host, Place::disk};
@@ -19,11 +21,12 @@ constexpr std::string_view name_of(Place place) {
   return std::array{"device", "pinned", "host", "disk"}.at(static_cast<size_t>(place));
 }
 
-// `count` equal buffers in a place's arena. One of no bytes stands for none.
+// Where `count` buffers of equal size lie in a place's arena, stride() bytes apart. A Buffer of 0 bytes means that the
+// rank has no such buffer.
 struct Buffer {
   Place place = Place::device;
   int64_t offset = 0;
-  int64_t bytes = 0;
+  int64_t bytes = 0;  // of each buffer
   int64_t count = 1;
   int64_t alignment = buffer_alignment;
 
@@ -31,7 +34,8 @@ struct Buffer {
   bool operator==(const Buffer&) const = default;
 };
 
-// A rank's memory, by name. `ballast plan` prints this list, and the trainer allocates it.
+// Lays out a rank's buffers in the arenas, and totals their sizes by name. It allocates nothing itself: `ballast plan`
+// prints the list, and the trainer allocates what it lists.
 class BufferList {
  public:
   struct Line {
@@ -40,17 +44,18 @@ class BufferList {
     int64_t bytes;
   };
 
-  // Names are literals. Buffers of one name and place share a line.
+  // Reserves `count` buffers of `bytes` each. `name` isn't copied, so pass a string literal. Buffers with the same name
+  // and place are totalled in one Line.
   Buffer add(std::string_view name, Place place, int64_t bytes, int64_t count = 1) {
     return append(name, {place, 0, bytes, count, place == Place::disk ? page_bytes : buffer_alignment});
   }
 
-  // Pinned memory that a disk can read and write directly.
+  // Reserves pinned memory that is aligned to pages, so that a disk can read and write it directly.
   Buffer add_pages(std::string_view name, int64_t bytes, int64_t count = 1) {
     return append(name, {Place::pinned, 0, bytes, count, page_bytes});
   }
 
-  // Memory that a library takes for itself, outside the arenas.
+  // Counts memory that a library takes for itself. Such memory adds to total_bytes, but not to arena_bytes.
   void allow(std::string_view name, Place place, int64_t bytes) {
     if (bytes == 0) return;
     totals_[static_cast<size_t>(place)] += bytes;

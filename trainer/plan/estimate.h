@@ -5,14 +5,16 @@
 
 namespace ballast {
 
-// The bytes that one rank reads from its disk in a step, and writes to it.
+// The bytes that one rank moves to and from its offload disk in a step.
 struct DiskTraffic {
-  double in_passes = 0;
-  double in_update = 0;
-  double written = 0;  // of both
+  double in_passes = 0;  // read or written during the forward and backward passes
+  double in_update = 0;  // read or written during the optimizer's update
+  double written = 0;    // how many of all those bytes are writes
 };
 
-// A rough model of a step's time with full rows, good enough to rank settings. docs/memory.md gives its terms.
+// Estimates how long a training step takes if every row is full. The estimate is rough, but good enough to rank
+// settings. docs/memory.md gives its terms. A unit, below, is the weights that are gathered from the ranks at once,
+// such as one block's.
 class StepModel {
  public:
   explicit StepModel(const Job& job);
@@ -24,18 +26,18 @@ class StepModel {
   double rank_seconds(const Settings& settings, const Division::Kind& kind, const Workload& workload) const;
   double compute_seconds(const Settings& settings, const Division::Kind& kind, const Workload& workload) const;
   double sharing_seconds(const Settings& settings, const Division::Kind& kind, const Workload& workload) const;
-  // The rank's own bytes of the weights of the last `units`, times how often a step gathers them.
+  // The bytes that the rank owns of the weights of the model's last `units` units, times how often a step gathers them.
   double gathered_bytes(const Settings& settings, const ShardGroups& groups, const Workload& workload,
                         int64_t units) const;
-  double input_bytes(const Division::Kind& kind, const Workload& workload) const;  // of one block
+  double input_bytes(const Division::Kind& kind, const Workload& workload) const;  // of one block, in a step
 
   const Job& job_;
   ModelFlops flops_;
   bool updates_early_;
-  // Entry n is the sum over the last n units.
+  // In both vectors, entry n is the sum over the model's last n units.
   std::vector<double> frozen_bytes_{0};
   std::vector<double> trainable_elements_{0};
-  double head_columns_ = 0;  // of the queries, keys, values and outputs of all the attentions
+  double head_columns_ = 0;  // the total width of the queries, keys, values and outputs of all the attentions
   std::vector<int> ranks_on_node_;
 };
 

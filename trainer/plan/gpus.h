@@ -8,23 +8,24 @@
 
 namespace ballast {
 
-// A kind of GPU, or a CPU core. The rates are peaks, and serve only the estimate of a step's time.
+// A model of GPU, or a CPU core. The rates are peaks, and are used only to estimate a step's time.
 struct Processor {
   bool has_bf16() const { return capability >= 80; }
   auto operator<=>(const Processor&) const = default;
 
   std::string name;
   int64_t usable_bytes;
-  int capability;  // 80 for sm_80
-  double half_flops;
+  int capability;     // CUDA's compute capability: 80 for sm_80
+  double half_flops;  // in bf16 or fp16
   double fp32_flops;
-  double memory_rate;  // bytes a second, like those below
-  double host_link_rate;
-  double peer_link_rate;
+  double memory_rate;            // bytes a second, like those below
+  double host_link_rate;         // between the GPU and host memory
+  double peer_link_rate;         // between two GPUs of a node
   double network_rate = 12.5e9;  // between nodes: 100 Gbit/s
 };
 
-// One copy of each, for the life of the process, so that ranks can be compared by its address.
+// Returns a copy that lasts as long as the process. Equal processors get the same copy, so they can be compared by
+// address.
 const Processor* interned(const Processor& processor);
 
 const std::vector<Processor>& known_gpus();
@@ -36,21 +37,24 @@ bool runs_on(std::string_view architectures, int capability);
 // A GPU of this machine.
 struct Gpu {
   std::string id;
-  std::string name;  // the driver's
+  std::string name;  // as the driver reports it
   int capability = 0;
   int64_t total_bytes = 0;
-  int64_t free_bytes = 0;   // before a rank's own context
+  int64_t free_bytes = 0;   // before a rank creates its CUDA context
   std::string pci_address;  // as sysfs spells it; empty if it is unknown
 };
 
-// The known GPU of that name; or else one of its own name, with the rates of its generation.
+// The entry of known_gpus() that matches the GPU's name and size. An unknown GPU gets a Processor under its own name,
+// with the rates of a known GPU of the nearest generation.
 const Processor* processor_of(const Gpu& gpu);
 
-// Asks NVML, if it is installed, without opening a context. It keeps to CUDA_VISIBLE_DEVICES.
+// Lists this machine's GPUs that CUDA_VISIBLE_DEVICES allows. It asks NVML, if that is installed, and creates no CUDA
+// context.
 std::vector<Gpu> local_gpus();
 
-// Gives each rank of a node the first GPU that it sees and no earlier rank has, as its place in that rank's own list.
-// A rank that is left without has none, unless ranks may share, in which case it joins the least used.
+// Chooses a GPU for each rank of a node, as an index into that rank's list in `visible_ids`. Ranks that see the fewest
+// GPUs choose first, and each takes the first of its GPUs that is still free. If none is free, the rank gets no GPU, or
+// with `may_share` the least used one.
 std::vector<std::optional<int>> assign_gpus(const std::vector<std::vector<std::string>>& visible_ids, bool may_share);
 
 }  // namespace ballast

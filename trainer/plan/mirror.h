@@ -4,8 +4,10 @@
 
 namespace ballast {
 
-// The shared memory that the mirror takes on each node: the node's own state and that of the node before it, for two
-// steps at once. It is empty if the config wants no mirror, or if a node lacks the room beside the plan's buffers.
+// The mirror is a copy of the run's state in the nodes' shared memory, from which the run can resume after a failure.
+// Returns the bytes that the mirror takes on each node, which holds its own state and that of the node before it, for
+// two steps at once. The result is empty if the config wants no mirror, or if a node lacks the room beside the plan's
+// buffers.
 std::vector<int64_t> mirror_bytes(const Job& job, const Plan& plan);
 
 }  // namespace ballast

@@ -5,23 +5,26 @@
 
 namespace ballast {
 
-// With the variables that it names taken from this process's environment. Throws InputError if one is unset.
+// Returns `offload.folder` with each $NAME or ${NAME} replaced from this process's environment. Throws InputError if
+// such a variable is unset.
 fs::path offload_folder(const Config& config);
 
-// A descriptor for direct I/O, which the caller closes. The file has no name, so it goes with its process, however that
-// ends. Throws InputError if the folder can't hold such a file.
+// Creates a file for direct I/O, and returns its descriptor, which the caller closes. The file has no name, so it
+// vanishes with the process, however the process ends. Throws InputError if the folder can't hold such a file.
 int open_scratch_file(const fs::path& folder);
 
-// What a job may put in the folder on this host. If the folder is of no use, that is 0 and `problem` says why.
+// How much a job may put in the folder on this host. If the folder can't be used, `bytes` is 0 and `problem` says why.
 struct OffloadRoom {
   int64_t bytes = 0;
   std::string problem;
 };
 OffloadRoom offload_room(const Config& config);
 
+// Whether the config itself puts some state on the disk, and doesn't leave that choice to the plan.
 bool insists_on_disk(const Config& config);
 
-// For such a problem, unless it is empty: throws InputError if the config insists on the disk, and else warns.
+// Reports an OffloadRoom's `problem`, unless it is empty: as an InputError if the config insists on the disk, and
+// otherwise as a warning.
 void report_useless_folder(const Config& config, const std::string& problem);
 
 }  // namespace ballast

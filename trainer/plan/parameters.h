@@ -7,36 +7,45 @@
 #include "io/weights/safetensors.h"
 #include "trainer/model/architecture.h"
 
+// How a model's weights are laid out in memory. The model is a list of units, such as its blocks, whose weights the
+// ranks gather one unit at a time. A unit's tensors lie in a few flat arrays, its segments, and each rank owns one
+// range of each segment.
 namespace ballast {
 
-// How a segment's weights are stored and sent. Tensors start, and ranges are cut, at the edges of its blocks.
+// How a segment's weights are stored and sent. A format has blocks of block_elements() weights. Every tensor, and every
+// rank's range, starts at the edge of a block.
 struct Format {
   Quantization quantization = Quantization::none;
-  NumberType type = NumberType::fp32;  // if it isn't quantised
+  NumberType type = NumberType::fp32;  // of weights that aren't quantised
 
   int64_t block_elements() const;
-  int64_t bytes_of(int64_t elements) const;  // a whole number of blocks, if quantised
+  int64_t bytes_of(int64_t elements) const;  // rounded up to whole blocks, if quantised
   bool is(NumberType plain) const { return quantization == Quantization::none && type == plain; }
 };
 
+// Describes a tensor of weights, and holds none of its values.
 struct Tensor {
+  // `base` is a tensor of the model itself, and the others belong to an adapter: the trained copy of one of its
+  // modules_to_save, LoRA's two matrices, DoRA's magnitudes, and the trained rows of chosen tokens.
   enum class Role { base, saved_module, lora_a, lora_b, magnitudes, token_rows };
 
-  // The tensor that this is a group of experts' part of; or else itself.
+  // When a block's experts are split into groups, each group has a Tensor for its slice of the experts' tensor, and
+  // `whole` describes the unsliced tensor. For any other Tensor, `whole` describes that Tensor itself.
   struct Whole {
-    std::string name;  // in the model's files, or in the adapter's if it is a part of that
+    std::string name;  // in the model's files, or in the adapter's files if the tensor is the adapter's
     Shape shape;
-    int64_t first = 0;  // the element where the part starts
+    int64_t first = 0;  // the element at which the slice starts
   };
 
   std::string name;  // in a checkpoint
   Shape shape;
   Role role = Role::base;
   Whole whole;
-  bool is_multiplied = false;  // as a projection's matrix is, and not a table's
-  bool decays = true;          // transformers spares biases and norms
+  bool is_multiplied = false;  // it is an operand of a matrix product, unlike a table that is looked up
+  bool decays = true;          // weight decay applies; transformers spares biases and norms
   double rate_factor = 1;      // multiplies the learning rate
-  // For magnitudes and token rows: the base model's tensor that they start from, and the rows' ids in that.
+  // For the roles `magnitudes` and `token_rows`: the name of the base model's tensor from which the first values come.
+  // For `token_rows`, `ids` says which rows of that tensor are trained.
   std::string origin;
   std::vector<int64_t> ids;
   int64_t offset = 0;  // in its segment, in elements
@@ -48,22 +57,23 @@ struct Tensor {
   bool is_adapter() const { return role == Role::lora_a || role == Role::lora_b; }
 };
 
-// A unit's tensors of one format and trainability, end to end.
+// The tensors of one unit that have the same format and are all trained or all frozen, laid end to end.
 struct Segment {
-  int unit = 0;
+  int unit = 0;  // an index into Parameters::units
   Format format;
   bool trainable = false;
   std::vector<Tensor> tensors;
   int64_t elements = 0;  // with the padding after each tensor
 };
 
-// What is gathered at once: the embedding, a block, a group of its experts or the head.
+// The weights that the ranks gather at once: the embedding, a block, a group of a block's experts, or the head.
 struct Unit {
   std::string name;
-  std::vector<int> segments;
-  bool is_group = false;
+  std::vector<int> segments;  // indices into Parameters::segments
+  bool is_group = false;      // the unit is a group of experts
 };
 
+// A tensor's segment, and its index among that segment's tensors. The default value stands for no tensor.
 struct TensorId {
   int segment = -1;
   int index = 0;
@@ -71,16 +81,16 @@ struct TensorId {
   explicit operator bool() const { return segment >= 0; }
 };
 
-// Where one of a layer's declared tensors lies, and its adapter if it has one.
+// Where a tensor that a layer declared lies, and where its adapter's tensors lie if it has any.
 struct PlacedTensor {
   TensorId base, lora_a, lora_b, magnitudes, token_rows;
   float lora_scale = 0;
 };
 
-// One of the model's parts: the embedding, a block or the head.
+// Where the tensors of one part of the model lie. A part is the embedding, a block or the head.
 struct PlacedPart {
   int unit = 0;
-  int groups = 0;                     // whose units follow its own
+  int groups = 0;                     // how many groups of experts it has; their units follow `unit`
   std::vector<PlacedTensor> tensors;  // in the order of their declaration
   AdapterUse adapters;
 };
@@ -91,19 +101,21 @@ struct Parameters {
 
   std::vector<Segment> segments;
   std::vector<Unit> units;
-  int head_unit = 0;  // the embedding's own, if they are tied
+  int head_unit = 0;  // the same as embedding_unit, if the head is tied to the embedding
 
   std::vector<PlacedPart> parts;
-  std::vector<std::string> idle_patterns;  // those of unfrozen_parameters that match no tensor
+  std::vector<std::string> idle_patterns;  // the patterns in unfrozen_parameters that match no tensor
 
-  int64_t largest_expanded = 0;  // the most elements of a block that are converted for one product
+  int64_t largest_expanded = 0;  // the most weights of a block that are converted to the compute type for one product
 
   const Tensor& operator[](TensorId id) const { return segments[id.segment].tensors[id.index]; }
   int segment_count() const { return static_cast<int>(segments.size()); }
   bool is_block(int unit) const { return unit != embedding_unit && unit != head_unit; }
-  int64_t count(bool trainable) const;
+  int64_t count(bool trainable) const;  // of the trained weights, or of the frozen ones
 };
 
+// `trainable` is the type in which trained weights are stored, and `frozen` the type for frozen weights that aren't
+// quantised.
 Parameters lay_out_parameters(const Architecture& model, const Config& config, NumberType trainable, NumberType frozen);
 
 }  // namespace ballast

@@ -1,4 +1,6 @@
-// Chooses, unit by unit, where the state lies whose place the config leaves at auto.
+// Decides which of a job's state stays on the device, and which is offloaded to host memory or a disk, wherever the
+// config leaves that at auto. State moves one unit at a time. For weights and optimizer state, a unit is the embedding,
+// a block, a group of experts or the head. For activations, it is a block.
 #pragma once
 
 #include <functional>
@@ -9,14 +11,15 @@ namespace ballast {
 
 // One of the three kinds of state that can be offloaded.
 struct StateKind {
-  int64_t units(const Job& job) const;  // that have such state
-  // The config's counts, cut down to the model's; and the reverse.
+  int64_t units(const Job& job) const;  // how many units have state of this kind
+  // Cuts the config's counts of offloaded units down to the units that the model has.
   Offload counted(const Job& job, Offload asked) const;
+  // The reverse of `counted`: gives the counts as a config would, with Offload::all for a count of every unit.
   Offload spelt(const Job& job, Offload counts) const;
 
   std::string_view name;
-  Offload Settings::* chosen;
-  Auto<Offload> TuningConfig::* asked;
+  Offload Settings::* chosen;           // the plan's setting for this kind
+  Auto<Offload> TuningConfig::* asked;  // the config's setting for this kind
 };
 
 inline constexpr std::array state_kinds{
@@ -26,22 +29,23 @@ inline constexpr std::array state_kinds{
 
 class Placer {
  public:
-  using Order = std::vector<const StateKind*>;  // in which the kinds leave the device, and then the host
+  using Order = std::vector<const StateKind*>;  // the order in which the kinds leave the device, and then the host
   using Test = std::function<bool(double step_seconds)>;
 
   Placer(const Job& job, const StepModel& step_model);
 
-  // Those worth trying. There are none if the plan has no choice of places.
+  // The orders that are worth trying. There are none if the plan has no choice of places.
   const std::vector<Order>& orders() const { return orders_; }
 
+  // The plan for exactly these settings, with its step's time estimated.
   Plan plan_of(const Settings& settings, const std::shared_ptr<const Division>& division) const;
 
-  // Starting with all of the order's state on the device, it offloads as few units as it must. If nothing fits that is
-  // `fast_enough`, it returns a plan that doesn't fit.
+  // Starts with all the kinds of state in `order` on the device, and offloads as few units as it must. If no placement
+  // both fits and is `fast_enough`, it returns a plan that doesn't fit.
   Plan offload_until_fits(const Settings& settings, const std::shared_ptr<const Division>& division, const Order& order,
                           const Test& fast_enough) const;
 
-  // Brings units back from the disk and from the host for as long as they fit.
+  // Brings units back from the disk and from the host, for as long as the plan still fits and gets no slower.
   Plan filled(Plan plan) const;
 
  private:
