@@ -10,18 +10,20 @@ namespace ballast {
 
 struct AttentionSettings : AttentionCoreSettings {
   std::optional<Rotary> rotary;
-  std::optional<Rotary> query_rotary;        // where the queries' differs from the keys'
+  std::optional<Rotary> query_rotary;        // set only if the queries rotate differently from the keys
   std::optional<Norm> query_norm, key_norm;  // both or neither; they come before the rotation
 
   bool has_input_bias = false;
   bool has_output_bias = false;
-  // Those of the queries, the keys and the values; or one that puts out all three, in that order.
+  // The names of the modules that give the queries, the keys and the values; or of one module that gives all three, in
+  // that order.
   std::vector<std::string> input_modules{"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"};
-  bool is_fused_by_head = false;  // that one module puts out each head's query, key and value in turn
+  bool is_fused_by_head = false;  // the single module gives each head's query, key and value in turn
   std::string output_module = "self_attn.o_proj";
 };
 
-// Causal attention within each sample, with grouped queries, from its input projections to its output one.
+// Causal attention within each sample, including its input and output projections. Several query heads may share a key
+// head.
 class Attention final : public Layer {
  public:
   explicit Attention(AttentionSettings settings) : settings_(std::move(settings)) {}
@@ -31,7 +33,7 @@ class Attention final : public Layer {
   void backward(const Pass& pass, ConstMatrix x, ConstMatrix dy, Matrix dx, Write write) const override;
 
  private:
-  // The queries, keys and values lie side by side in the first of these, unless they are fused by head.
+  // The queries, keys and values lie side by side in the first buffer. If they are fused by head, each has its own.
   using HeadBuffers = std::array<BufferHandle, 3>;
 
   int64_t query_size() const { return settings_.query_size(); }

@@ -50,7 +50,8 @@ class Scaled final : public Layer {
   BufferHandle output_;
 };
 
-// first(x) + second(x). It must be one of a block's own branches, as its `dx` can't be the memory of `x`.
+// first(x) + second(x). It must be a block's branch itself, and not lie inside another layer, because its `dx` can't be
+// the same memory as `x`.
 class Parallel final : public Layer {
  public:
   Parallel(AnyLayer first, AnyLayer second) : first_(std::move(first)), second_(std::move(second)) {}
@@ -64,7 +65,8 @@ class Parallel final : public Layer {
   BufferHandle copy_;
 };
 
-// Runs a layer that treats each token by itself on one tile of tokens at a time, so that its buffers stay small.
+// Runs a layer on one tile (a slice of the micro-batch's tokens) at a time, so that the layer's buffers stay small. The
+// layer must treat each token by itself, as an MLP does.
 class Tiled final : public Layer {
  public:
   explicit Tiled(AnyLayer layer) : layer_(std::move(layer)) {}

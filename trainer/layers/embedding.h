@@ -8,9 +8,11 @@ struct EmbeddingSettings {
   std::string module = "embed_tokens";
   std::optional<int32_t> padding_id;  // looking this row up gives it no gradient, as in torch.nn.Embedding
   float scale = 1;
-  bool rounds_scale = false;  // to the type that the job stores its weights in, as Gemma does
+  bool rounds_scale = false;  // `scale` is first rounded to the type of the job's weights, as Gemma does
 };
 
+// Looks up each token's row in a table, and scales it. In training, the model's main embedding also adds NEFTune's
+// noise if the config asks for that.
 class Embedding {
  public:
   Embedding() = default;
@@ -18,7 +20,7 @@ class Embedding {
             DeclaredTensor::Kind kind = DeclaredTensor::Kind::table);
 
   void forward(const Pass& pass, Matrix hidden) const;
-  void backward(const Pass& pass, Matrix gradient) const;  // which it uses up
+  void backward(const Pass& pass, Matrix gradient) const;  // may overwrite `gradient`
 
  private:
   void add_noise(const Pass& pass, Matrix rows) const;

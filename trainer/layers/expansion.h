@@ -7,7 +7,9 @@
 
 namespace ballast {
 
-// Calls work(first row, rows) on a weight matrix in the compute type, expanding it a part at a time if need be.
+// Calls work(first_row, rows) with a weight matrix in a form that the matrix product can read. A weight that `expands`,
+// such as a quantised one, is first converted to the type that the rank computes in, into a shared buffer. If an
+// unquantised matrix is too large for that buffer, `work` is called once for each slice of its rows.
 template <typename Work>
 void for_expanded(const Pass& pass, const Weight& weight, const Work& work) {
   const Bytes room = pass.workplace().expansion;

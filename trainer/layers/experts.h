@@ -6,6 +6,7 @@
 namespace ballast {
 
 struct ExpertsSettings {
+  // How many groups the experts are split into, or 0 if they aren't split.
   int groups() const {
     return group_size > 0 && group_size < router.experts
                ? static_cast<int>((router.experts + group_size - 1) / group_size)
@@ -19,16 +20,16 @@ struct ExpertsSettings {
   // gpt-oss stores its matrices transposed, with biases, and with each gate beside the number that it gates.
   bool is_gpt_oss = false;
   std::optional<Norm> norm;        // of the experts' input, and not of the router's
-  std::optional<AnyLayer> shared;  // which every token passes through as well
-  int64_t group_size = 0;          // the most experts that are gathered at once; 0 for all
+  std::optional<AnyLayer> shared;  // a shared expert, which every token passes through as well
+  int64_t group_size = 0;          // the most experts whose weights are gathered at once; 0 for all
 };
 
 // A mixture of experts. Each token is copied to a row for each expert that it chooses, and the rows are sorted by
-// expert. Every buffer has room for the worst routing, and no size depends on the routing, so no token is dropped and
-// the host never waits to learn it.
+// expert. Every buffer has room for the worst routing, and no size depends on the routing. So no token is dropped, and
+// the host never waits to learn the routing from the device.
 //
-// A choice's weight multiplies the expert's inner activation, in place of its output. The weight's gradient then
-// needs no output, which so is neither saved nor recomputed.
+// The router's weight for a choice multiplies the expert's inner activation, and not the expert's output. The result is
+// the same, but the weight's gradient then doesn't need the output, so the output is neither saved nor recomputed.
 class Experts final : public Layer {
  public:
   explicit Experts(ExpertsSettings settings) : settings_(std::move(settings)), router_(settings_.router) {}

@@ -5,7 +5,8 @@
 
 namespace ballast {
 
-// sigmoid(w x) * layer(x), with one gate for each token, as a shared expert has.
+// Computes sigmoid(w x) * layer(x), where w is the weight of `module` and gives one number for each token. Some
+// mixtures of experts gate their shared expert in this way.
 class Gated final : public Layer {
  public:
   Gated(std::string module, AnyLayer layer) : module_(std::move(module)), layer_(std::move(layer)) {}

@@ -7,21 +7,23 @@
 
 namespace ballast {
 
-// A function from hidden states to hidden states, with its backward pass written out. Rows are tokens.
+// A function from hidden states `x` to hidden states `y`, with its backward pass written out. Each matrix has a row for
+// each token, and `dx` and `dy` are the gradients of `x` and `y`. A Pass gives the layer its weights, its buffers and
+// the kernels. `write` says whether the result replaces what `y` or `dx` holds, or is added to it.
 class Layer {
  public:
   virtual ~Layer() = default;
 
-  // It is called once, before any pass.
+  // Lists the layer's tensors, matrix products, buffers and settings. It is called once, before the layer first runs.
   virtual void declare(Declarations declarations) = 0;
-  // `y` may be the memory of `x`.
+  // `y` may be the same memory as `x`.
   virtual void forward(const Pass& pass, ConstMatrix x, Matrix y, Write write) const = 0;
-  // Also adds to the gradients of the trained weights. `dx` may be the memory of `x` or of `dy`. The saved buffers are
-  // used up.
+  // Computes `dx`, and adds to the gradients of the trained weights. `dx` may be the same memory as `x` or `dy`. The
+  // call may overwrite the buffers that `forward` saved.
   virtual void backward(const Pass& pass, ConstMatrix x, ConstMatrix dy, Matrix dx, Write write) const = 0;
 };
 
-// Holds a layer of any kind, so that a family can nest them as plain values. Copies share the layer.
+// Holds a layer of any kind, so that a model's description can nest layers as plain values. Copies share the layer.
 class AnyLayer {
  public:
   template <std::derived_from<Layer> Kind>

@@ -15,8 +15,8 @@ struct LayerInputSettings {
   NormStyle norm;
 };
 
-// Makes all the layers' inputs from the tokens and their embeddings. It adds nothing to the hidden states, and so can
-// only be one of a block's own branches.
+// Makes all the layers' inputs from the tokens and their embeddings, and keeps them in a buffer that later blocks read.
+// It never writes `y`, so it must be a block's branch itself, and not lie inside another layer.
 class LayerInputs final : public Layer {
  public:
   explicit LayerInputs(const LayerInputSettings& settings)
@@ -38,7 +38,8 @@ class LayerInputs final : public Layer {
   CarriedHandle inputs_;
 };
 
-// An MLP whose gate multiplies one layer's input. Its backward pass replaces that input by its gradient.
+// A gated MLP in which the gate multiplies one layer's input, as LayerInputs made it. The backward pass replaces that
+// input by its gradient, which LayerInputs then reads.
 class LayerInputMlp final : public Layer {
  public:
   LayerInputMlp(const LayerInputSettings& settings, int64_t layer) : settings_(settings), layer_(layer) {}

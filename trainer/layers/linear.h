@@ -4,15 +4,16 @@
 
 namespace ballast {
 
-// One of transformers' linear modules.
+// A linear module of the model, under the name that transformers gives it.
 struct Projection {
   std::string module;
   int64_t outputs = 0;
   bool has_bias = false;
 };
 
-// The projections that read one input, with their adapters. Their outputs lie side by side in one matrix, so that
-// weights which lie end to end are multiplied as one.
+// The projections that read one input, such as attention's queries, keys and values, with their LoRA or DoRA adapters.
+// Their outputs lie side by side in one matrix, so that weights which lie end to end in memory can be multiplied as one
+// matrix.
 class Linear {
  public:
   Linear() = default;
@@ -21,17 +22,18 @@ class Linear {
          DeclaredTensor::Kind kind = DeclaredTensor::Kind::projection, float scale = 1);
 
   void forward(const Pass& pass, ConstMatrix x, Matrix y, Write write) const;
-  // `dx` may be the memory of `x`.
+  // `dx` may be the same memory as `x`.
   void backward(const Pass& pass, ConstMatrix x, ConstMatrix dy, Matrix dx, Write write) const;
 
-  // The same in two halves, for a layer that has `x` again only after it has used `dx`. No other Linear may run
-  // between.
+  // The backward pass in two halves, for a layer that can rebuild `x` only after it has used `dx`. The first half
+  // computes `dx`, and the second the weights' gradients. No other Linear may run between the two.
   void start_backward(const Pass& pass, ConstMatrix dy, Matrix dx) const;
   void finish_backward(const Pass& pass, ConstMatrix x, ConstMatrix dy) const;
 
   const Weights& first_weights(const Pass& pass) const { return pass.weights(weights_.front()); }
 
  private:
+  // The base weights, A matrices or B matrices of neighbouring projections, which one product multiplies.
   struct Stack;
   using ProjectionWork = std::function<void(const Weights&, int64_t first_output)>;
 
@@ -50,7 +52,7 @@ class Linear {
   std::vector<TensorHandle> weights_, biases_;
   float scale_ = 1;
   BufferHandle low_rank_, d_low_rank_;  // the adapters' products with A, side by side, and their gradient
-  BufferHandle dropped_;
+  BufferHandle dropped_;                // an adapter's input after dropout
   DoraFactors dora_;
   BufferHandle unscaled_, d_unscaled_;  // the product before DoRA's factors, and its gradient
 };

@@ -9,7 +9,8 @@ struct MlpSettings {
   int64_t inner_size = 0;
   Activation activation = Activation::swiglu;
   bool has_bias = false;
-  // A gated MLP has the gate's module and then the other's, or one module that puts out both in that order.
+  // The names of the input projections. A gated MLP has the gate's module and then the up projection's, or one module
+  // that gives both in that order.
   std::vector<std::string> input_modules{"mlp.gate_proj", "mlp.up_proj"};
   std::string output_module = "mlp.down_proj";
 };
@@ -23,7 +24,7 @@ class Mlp final : public Layer {
   void backward(const Pass& pass, ConstMatrix x, ConstMatrix dy, Matrix dx, Write write) const override;
 
  private:
-  Matrix gate(const Pass& pass) const;  // empty if there is none
+  Matrix gate(const Pass& pass) const;  // empty unless the activation is gated
   Matrix up(const Pass& pass) const;
 
   MlpSettings settings_;

@@ -7,21 +7,21 @@ namespace ballast {
 struct NormStyle {
   NormKind kind = NormKind::rms;
   float epsilon = 0;
-  float weight_offset = 0;  // Gemma multiplies by 1 + w
+  float weight_offset = 0;  // is added to the weight: Gemma multiplies by 1 + w
   bool has_bias = false;
 };
 
-// Normalises each row; or, with a `width`, each run of that many columns, such as a head.
+// Normalises each row. If `width` is given, it instead normalises each run of that many columns, such as a head.
 class Norm final : public Layer {
  public:
   Norm(std::string module, NormStyle style, int64_t width = 0)
       : module_(std::move(module)), style_(style), width_(width) {}
 
-  // It multiplies by `factor` in place of a weight.
+  // An RMS norm that has no weight, and multiplies by `factor` instead.
   static Norm weightless(float epsilon, int64_t width = 0, float factor = 1) {
     return {"", {NormKind::rms, epsilon, factor}, width};
   }
-  // Its weight is a parameter of this name, which to transformers and PEFT isn't a norm's.
+  // A norm whose weight is a plain parameter called `name`, which transformers and PEFT don't treat as a norm's weight.
   static Norm with_parameter(std::string name, NormStyle style) {
     Norm norm("", style);
     norm.parameter_ = std::move(name);

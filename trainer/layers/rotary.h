@@ -6,24 +6,27 @@
 
 namespace ballast {
 
-// Rotary positions, which the kernels read from a table of cosines and sines.
+// Rotary position embeddings (RoPE). The kernels read them from a table, in which each position has a row of cosines
+// and then sines.
 struct Rotary {
-  // The table has a row for each position. If long samples can occur, their rows follow those of the short ones.
+  // If samples can be long enough for LongRoPE's second set of frequencies, the rows for that set follow the others.
   int64_t table_rows(int64_t sequence_len) const { return first_row(sequence_len) + sequence_len; }
   int64_t table_columns() const { return 2 * std::ssize(frequencies); }
+  // The row for position 0 of a sample of that length.
   int64_t first_row(int64_t sample_tokens) const {
     return longest_short > 0 && sample_tokens > longest_short ? longest_short : 0;
   }
-  // Fills whole rows, from `first` on.
+  // Fills `rows` with whole rows of the table, starting at row `first`.
   void write_table(int64_t first, std::span<float> rows) const;
 
   bool operator==(const Rotary&) const = default;
 
-  std::vector<float> frequencies;  // one for each pair of a head's leading dimensions that turns
+  std::vector<float> frequencies;  // one for each rotated pair of dimensions; a head's leading dimensions rotate
   float scale = 1;                 // of the sines and cosines
-  bool interleaved = false;        // pairs are neighbours, rather than half the dimensions apart
+  bool interleaved = false;        // a pair is two neighbours, and not two that lie half the rotated dimensions apart
 
-  // LongRoPE: a sample of over `longest_short` tokens takes other frequencies at all its positions.
+  // For LongRoPE: a sample of more than `longest_short` tokens uses `long_frequencies` at all its positions. 0 turns
+  // that off.
   int64_t longest_short = 0;
   std::vector<float> long_frequencies;
 

@@ -8,13 +8,15 @@
 
 namespace ballast {
 
-// Gives the layers their passes: it ties what each part of the model has declared to a rank's planned memory.
+// Builds the Pass through which a layer sees its weights and buffers, by tying what the layer declared to the rank's
+// planned memory. A `part` is an index into the model's parts: the embedding, then the blocks, then the head.
 class Bindings {
  public:
-  // `shared_attention` is used only if the rank shares its rows.
+  // `shared_attention` is used only if the rank shares its rows with other ranks (context parallelism).
   Bindings(RankState& rank, SharedAttention& shared_attention);
 
-  // A part's tensors, whose unit is acquired. They have gradients only if `gradients` has begun that unit.
+  // The part's tensors. The caller must have acquired the part's weights from `weights`. The tensors have gradients
+  // only if `gradients` is given, and Gradients::begin has been called for them.
   std::vector<Weights> weights_of(size_t part, const GatheredWeights& weights, const Gradients* gradients) const;
   Pass pass(size_t part, std::span<Weights> weights, const MicroBatch& batch) const;
 
@@ -25,7 +27,8 @@ class Bindings {
   RankState& rank_;
   Workplace workplace_;
   std::map<const Tensor*, std::vector<TokenRows::Run>> token_runs_;
-  std::vector<std::vector<std::vector<BoundBuffer>>> buffers_;  // for each part, and each micro-batch that has its own
+  // For each part, the buffers of each micro-batch. A recomputed block has one set for all its micro-batches.
+  std::vector<std::vector<std::vector<BoundBuffer>>> buffers_;
 };
 
 }  // namespace ballast

@@ -7,8 +7,8 @@
 
 namespace ballast {
 
-// Each block's input, kept from the forward pass for the backward: on the device, or offloaded by way of
-// two buffers, so that one is copied while the other is used.
+// Keeps each block's input from the forward pass until the backward pass, on the device or offloaded to the host or a
+// disk. Offloaded inputs pass through two buffers on the device, so that one is copied while the other is used.
 class BlockInputs {
  public:
   explicit BlockInputs(RankState& rank)
@@ -18,7 +18,7 @@ class BlockInputs {
         passage_(rank.passage_through(buffers_.input_windows)) {}
 
   void save(int64_t block, const MicroBatch& batch);
-  // The compute stream may read it until `release`.
+  // Returns the saved input, which the compute stream may read until `release` is called.
   ConstMatrix restore(int64_t block, const MicroBatch& batch);
   void release();
 
@@ -32,9 +32,9 @@ class BlockInputs {
   Device& device_;
   const Memory& memory_;
   Passage passage_;
-  std::array<Event, 2> free_;
-  int turn_ = 0;
-  bool is_passing_ = false;  // whether the input last restored came through one of the two buffers
+  std::array<Event, 2> free_;  // for each of the two buffers, when its last use ends
+  int turn_ = 0;               // which of the two buffers was used last
+  bool is_passing_ = false;    // whether the input last restored came through one of the two buffers
 };
 
 }  // namespace ballast

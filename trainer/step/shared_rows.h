@@ -5,9 +5,9 @@
 
 namespace ballast {
 
-// What crosses between the ranks of a group that shares rows. For attention they trade their own tokens of all the
-// heads for all the tokens of their own heads, and then trade the results back. Every rank of the group makes the same
-// calls, and no other rank takes part.
+// Attention for a group of ranks that share each row of the batch (context parallelism). Each rank holds a slice of the
+// tokens, with all their heads. The ranks trade so that each has all the tokens of its own heads, compute attention,
+// and trade the results back. Every rank of the group must make the same calls, and no other rank takes part.
 //
 // Heads travel in the number type of the rank that attends with them, so a V100 can share a row with an H100.
 class SharedRows final : public SharedAttention {
@@ -20,17 +20,18 @@ class SharedRows final : public SharedAttention {
   void backward(const Heads& heads, ConstMatrix y, ConstMatrix log_sums, ConstMatrix dy, const Heads& d_heads,
                 const AttentionSpec& spec) override;
 
-  // After the forward pass, gives every rank the whole rows' sums for the routers' auxiliary loss.
+  // The routers' auxiliary loss needs sums over whole rows. Call this after the forward pass, to add up the ranks' sums
+  // over their slices (Tokens::row_shares) and give every rank the totals.
   void sum_row_shares(const MicroBatch& batch);
 
-  // When the compute stream has waited for the other ranks, since the last call.
+  // The intervals in which the compute stream waited for the other ranks, since the last call.
   std::vector<Interval> take_waits() { return std::exchange(waits_, {}); }
 
  private:
   class Turn;
 
   void for_turns(const Heads& heads, const AttentionSpec& spec, const std::function<void(const Turn&)>& work);
-  // The compute stream's later work sees what has come. A rank's trade with itself is a copy.
+  // Later work on the compute stream sees what was received. A rank's trade with itself is a copy.
   void exchange(std::vector<Trade> trades);
 
   RankState& rank_;
