@@ -1,5 +1,5 @@
-// A family reads its config.json and composes layers. Any field that it asks for counts as honoured, and
-// trainer/model/config_fields.cpp accounts for the rest.
+// A family is a model architecture, such as Llama. Each family is one function, which reads a ModelConfig and composes
+// layers into a Design.
 #pragma once
 
 #include "trainer/families/json_settings.h"
@@ -9,20 +9,24 @@
 
 namespace ballast {
 
+// A model's config.json. Any field that a family asks for counts as honoured, and trainer/model/config_fields.cpp
+// accounts for the other fields.
 struct ModelConfig : JsonSettings {
-  // transformers' defaults for the family, as the text of an object.
+  // Returns a copy in which `defaults` fill in for missing fields. They are transformers' defaults for the family, as
+  // the text of a JSON object.
   ModelConfig assuming(std::string_view defaults) const { return {with_defaults(defaults), sequence_len, is_strict}; }
 
-  int64_t sequence_len;
-  // Fields that contradict each other are refused only if it is set. The first release read past them, and its runs
-  // must still resume.
+  int64_t sequence_len;  // the job's, and not a field of config.json
+  // Whether fields that contradict each other are refused. Runs under Rules::first_release ignore such contradictions,
+  // and must still be able to resume.
   bool is_strict;
 };
 
-// One way in which a model's files may name and cut its tensors.
+// One way in which a model's files may name and split its tensors.
 struct FileLayout {
-  std::vector<std::pair<std::string, std::string>> renamed;  // the first such part of a name, and what stands for it
-  // The modules of a single expert's gate, up and down projections, if the experts aren't fused.
+  // Pairs of a piece of a tensor's name, and what the files have in place of its first occurrence.
+  std::vector<std::pair<std::string, std::string>> renamed;
+  // If the files keep each expert's matrices apart: the module names of an expert's gate, up and down projections.
   std::vector<std::string> by_expert;
 };
 
@@ -32,7 +36,7 @@ struct Design {
   int64_t hidden_size = 0;
   bool tied_embeddings = false;
 
-  std::string body = "model";  // the module that holds all but the head
+  std::string body = "model";  // the module that holds everything but the head
   EmbeddingSettings embedding;
   std::string blocks_module = "layers";
   std::vector<Block> blocks;
@@ -40,18 +44,21 @@ struct Design {
   NormStyle final_norm;
   HeadSettings head;
 
-  // Starts of tensors' names, and what a model's files may have in their place.
+  // Pairs of a prefix of tensors' names, and another prefix that a model's files may have in its place.
   std::vector<std::pair<std::string, std::string>> other_names;
-  // Starts of the names of another model's tensors in the same files, such as a vision tower's. They aren't trained.
+  // The prefixes of another model's tensors in the same files, such as a vision tower's. Those tensors aren't trained,
+  // and pass into a run's result unchanged.
   std::vector<std::string> other_models;
-  // Starts of the names of tensors that transformers ignores. They too pass into a result unchanged.
+  // The prefixes of tensors that transformers ignores. They too pass into a result unchanged.
   std::vector<std::string> unused;
-  // The first is transformers' own in memory. Checkpoints record a place in this list, so new ones go at its end.
+  // The first layout is the one that transformers has in memory. Checkpoints record an index into this list, so add new
+  // layouts at its end.
   std::vector<FileLayout> file_layouts{FileLayout()};
-  bool has_older_targets = false;  // PEFT takes the last layout's modules as names for the fused experts
-  double balance_weight = 0;       // of the routers' auxiliary loss
-  bool has_fixed_vocabulary = false;
-  bool overflows_fp16 = false;  // the family's activations are known to
+  // Whether PEFT accepts the last layout's per-expert module names as targets that mean the fused experts.
+  bool has_older_targets = false;
+  double balance_weight = 0;          // the weight of the routers' auxiliary loss
+  bool has_fixed_vocabulary = false;  // a job can't add rows for new tokens
+  bool overflows_fp16 = false;        // the family's activations are known to overflow fp16
 };
 
 }  // namespace ballast

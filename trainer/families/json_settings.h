@@ -12,15 +12,15 @@
 
 namespace ballast {
 
-// Typed access to a JSON object of settings, such as config.json. A null is unset. A missing key with no fallback, or
-// a value of the wrong type, is an InputError that names the file and the key.
+// Typed access to a JSON object of settings, such as config.json. A key whose value is null counts as unset. A missing
+// key with no fallback, or a value of the wrong type, throws an InputError that names the file and the key.
 class JsonSettings {
  public:
   explicit JsonSettings(const fs::path& file);
-  // `origin` is what messages call it.
+  // `origin` is the object's name in messages.
   JsonSettings(std::string origin, Json object);
 
-  std::vector<std::string> keys() const;  // those that are set
+  std::vector<std::string> keys() const;  // only the keys that are set
   bool has(const std::string& key) const;
 
   // Whether the key holds anything but null, false, zero or an empty value.
@@ -37,17 +37,21 @@ class JsonSettings {
   std::vector<double> numbers(const std::string& key) const;
   JsonSettings section(const std::string& key) const;  // empty if unset
 
-  // These give a copy. `defaults` is the text of an object, whose keys fill in for those that aren't even null here.
+  // Returns a copy with defaults, which are given as the text of a JSON object. A default fills in only for a key that
+  // is absent, and not for one that is null.
   JsonSettings with_defaults(std::string_view defaults) const;
+  // Returns a copy that also has those keys of `lower` that are absent here.
   JsonSettings over(const JsonSettings& lower) const;
 
-  // Each key that is asked for is noted, in one list for an object, its sections and their copies.
-  void note_as_read(std::string_view keys) const;  // with spaces between them
-  std::vector<std::string> unread_keys() const;    // those that are set
+  // Every key that is asked for is noted as read, in a list that an object shares with its sections and their copies.
+  // This notes further `keys`, which are separated by spaces.
+  void note_as_read(std::string_view keys) const;
+  std::vector<std::string> unread_keys() const;  // the keys that are set, and were never noted as read
   std::string name_of(const std::string& key) const { return prefix_ + key; }
 
+  // Throws an InputError that gives the file, the key and its value, followed by `problem`.
   [[noreturn]] void refuse(const std::string& key, std::string_view problem) const;
-  // For two spellings of one setting, in this file. Refuses them if both are set, and differ.
+  // For two spellings of one setting in the same file: throws InputError if both are set and their values differ.
   void require_same(const std::string& key, const JsonSettings& other, const std::string& other_key) const;
 
  private:

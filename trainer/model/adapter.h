@@ -8,32 +8,36 @@
 #include "io/config/config.h"
 #include "trainer/model/architecture.h"
 
+// Finds the modules that a job's LoRA adapter trains, and translates to and from the files of PEFT, Hugging Face's
+// library for adapters. To refuse something is to throw an InputError about it.
 namespace ballast {
 
-// As in PEFT, a name is the end of a module's, and a regular expression must match all of it.
+// Tests whether a target in lora_target_modules means a module, given the module's full name. As in PEFT, a plain name
+// must be the end of the module's name, and a regular expression must match all of it.
 using ModuleMatcher = std::function<bool(const std::string&)>;
 ModuleMatcher matcher_of(const Architecture& model, const std::string& target);
 
 // The name of a module's LoRA matrix in PEFT's files. `half` is 'A' or 'B'.
 std::string lora_tensor(const std::string& module, char half);
 
-// The name of a base model's tensor in PEFT's files, where it is trained whole.
+// The name in PEFT's files of a base model's tensor that is trained whole, as one of the modules_to_save.
 std::string saved_tensor(const std::string& name);
 
 // The full names of the modules in lora_modules_to_save. Refuses any but the embedding, the head and norms.
 std::set<std::string> saved_modules(const Architecture& model, const Config& config);
 
-// The full names of the modules that get adapters. Refuses a target that is neither a projection in a block
-// nor one of the names that adapted_parameters takes.
+// The full names of the modules that get adapters. Refuses a target that is neither a projection in a block, nor a name
+// for a router or for experts (see parameter_adapters.h).
 std::set<std::string> adapted_modules(const Architecture& model, const Config& config);
 
-// Those for adapter_config.json: a projection that is adapted in every block is named once. Beside another model, such
-// as a vision tower, whose modules have the same ends, both lists have whole names. So do the targets
-// beside experts, for which PEFT might take a short name.
+// These two give the lists of modules for adapter_config.json. A projection that is adapted in every block is listed
+// once, by its short name. Both lists have full names if the files hold another model too, such as a vision tower,
+// whose modules' names end alike. The targets also have full names in a model with experts, as PEFT might take a short
+// name to mean the experts.
 std::vector<std::string> peft_targets(const Architecture& model, const std::set<std::string>& modules);
 std::vector<std::string> peft_saved_modules(const Architecture& model, const Config& config);
 
-// Gives the head the name that lora_modules_to_save has for it.
+// If lora_modules_to_save calls the head lm_head, and the family allows that name, renames the model's head to match.
 void choose_head_name(const std::vector<std::string>& saved_modules, Architecture& model);
 
 // A PEFT adapter's adapter_model.safetensors, or failing that, its adapter_model.bin.
@@ -42,13 +46,15 @@ fs::path adapter_weights_file(const fs::path& adapter_folder);
 // Refuses, by name, a field of the adapter's config that is neither honoured nor harmless.
 void check_adapter(const Architecture& model, const fs::path& adapter_folder);
 
-// Whether the job trains the embedding's module, or the head's.
+// Whether the job trains the whole of `module`, which is the embedding or the head.
 bool trains_table(const Architecture& model, const Config& config, const std::string& module);
 
-// What a config needs in order to train both, beside LoRA or its unfrozen_parameters.
+// For a message: the line that a config needs in order to train both the embedding and the head. It sets
+// lora_modules_to_save for a job with LoRA, and otherwise unfrozen_parameters.
 std::string setting_to_train_rows(const Architecture& model, const Config& config);
 
-// Fills in what the config leaves unset from the PEFT adapter that training starts from, and refuses a disagreement.
+// For a job that starts from a saved PEFT adapter: fills in the LoRA settings that the config leaves unset from that
+// adapter, and refuses a setting on which the two disagree.
 void adopt_adapter(Config& config, Architecture& model, const fs::path& adapter_folder);
 
 }  // namespace ballast

@@ -6,14 +6,18 @@
 #include "trainer/families/json_settings.h"
 #include "trainer/model/architecture.h"
 
-// What adapter_config.json may hold, beside the settings that adopt_adapter takes from it.
+// Checks the fields of a saved PEFT adapter's adapter_config.json, given as `saved`, so that none is ignored in
+// silence. Both functions throw an InputError that names the field. The settings that Ballast honours are read by
+// adopt_adapter, in adapter.h.
 namespace ballast {
 
-// Refuses the variants of LoRA that every release of Ballast has refused.
+// Refuses a fixed list of unsupported variants of LoRA. This check applies to every run, even one that keeps older
+// rules for reading its inputs (io/rules.h).
 void refuse_lora_variants(const JsonSettings& saved, const Architecture& model);
 
-// Refuses by name every other field that isn't known to be harmless. PEFT adds a field for each new variant, so one
-// that is unknown and switched on is refused too. `modules` are those that the adapter's weights have matrices for.
+// Refuses every other field that is neither honoured nor known to be harmless. PEFT adds a field for each new variant,
+// so an unknown field that is switched on is refused too. `modules` are the modules for which the adapter's weights
+// have matrices.
 void check_adapter_fields(const JsonSettings& saved, const Architecture& model, const std::set<std::string>& modules);
 
 }  // namespace ballast

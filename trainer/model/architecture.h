@@ -9,13 +9,14 @@
 
 namespace ballast {
 
-// A model's layers, and all that they have declared.
+// A model without its weights: its layers, and the tensors, buffers and settings that the layers have declared.
 class Architecture {
  public:
   Architecture(Design design, int64_t sequence_len);
 
   const Design& design() const { return design_; }
-  // A layer of the config is usually one block, and two where its experts are gathered in groups.
+  // The number of blocks. One of config.json's layers is usually one block, but two if its experts are gathered in
+  // groups.
   int64_t layers() const { return std::ssize(design_.blocks); }
   int64_t hidden_size() const { return design_.hidden_size; }
   int64_t vocab_size() const { return vocab_size_; }  // with the rows that the job adds
@@ -26,32 +27,34 @@ class Architecture {
 
   const Embedding& embedding() const { return embedding_; }
   const Head& head() const { return *head_; }
-  // The embedding's, each block's, and the head's.
+  // What each part of the model has declared: first the embedding, then each block, and last the head.
   const std::vector<Declared>& parts() const { return parts_; }
   const std::vector<Rotary>& rotaries() const { return rotaries_; }
   const std::vector<CarriedBuffer>& carried() const { return carried_; }
-  int64_t mixtures() const;  // the blocks that have experts
-  int64_t experts() const;   // in each of those
+  int64_t mixtures() const;  // how many blocks have experts
+  int64_t experts() const;   // in each such block
+  // Whether a layer needs the further kernels for experts, gates and the like, which a run then checks as it starts.
   bool uses_mixing_kernels() const;
-  // A kind of layer whose tokens ranks can't share. It is empty if the model has none.
+  // Names a kind of layer in the model that prevents ranks from sharing a row (context parallelism). It is empty if the
+  // model has none.
   std::string_view needs_whole_rows() const;
-  // Whether a tensor in the model's files is no part of what is trained, and so only passes into a result.
+  // Whether a tensor in the model's files lies outside the model that is trained, and so is only copied into a result.
   bool passes_through(const std::string& name) const;
   // The names of the modules that have a tensor of this kind, each once, in the order of the parts.
   std::vector<std::string> modules(DeclaredTensor::Kind kind) const;
-  // What the model's files may call a tensor in place of this name. It is the same name if there is no other.
+  // The other name that the model's files may use for a tensor. Returns `name` itself if there is no other.
   std::string other_name(const std::string& name) const;
 
   void grow_vocabulary(int64_t size);
-  // To lm_head, in a family whose head has that as its other name. PEFT finds the head only by the name that the
-  // release of transformers at hand gives it, so an adapter keeps the user's.
+  // Renames the head to lm_head, in a family whose head has that as its other name. PEFT finds the head only by the
+  // name that the installed release of transformers gives it, so an adapter keeps the name that the user chose.
   void use_other_head_name();
 
-  std::map<int32_t, std::string> new_tokens;  // that the model has never been trained on
-  NumberType weight_type = NumberType::fp32;
-  // These are known once its files have been opened.
-  int64_t other_models_bytes = 0;
-  int64_t file_layout = 0;  // among the design's
+  std::map<int32_t, std::string> new_tokens;  // by id, the tokens that the model has never been trained on
+  NumberType weight_type = NumberType::fp32;  // from config.json, until the weight files have been opened
+  // The next two are known only once the model's weight files have been opened.
+  int64_t other_models_bytes = 0;  // of the tensors that pass through
+  int64_t file_layout = 0;         // an index into Design::file_layouts
 
  private:
   void declare_ends();
@@ -66,14 +69,16 @@ class Architecture {
   std::vector<CarriedBuffer> carried_;
 };
 
-// Whether the two would compute the same from the same weights. Those decide the vocabulary's size and the number type.
+// Whether the two would compute the same from the same weights. The vocabulary's size and the number type aren't
+// compared, as the weights decide those.
 bool computes_alike(Architecture one, Architecture other);
 
-// The config.json in a model's folder, with a job's `model_config`, which is empty or the text of an object.
+// The config.json in a model's folder, with `overrides` applied. `overrides` is a job's `model_config`, which is empty
+// or the text of a JSON object.
 Json overridden_config(const fs::path& model_folder, const std::string& overrides);
 ModelConfig read_model_config(const fs::path& model_folder, int64_t sequence_len, const std::string& overrides);
 
-// Both refuse, by name, a family or a setting whose arithmetic isn't implemented.
+// These two throw an InputError that names any family or setting whose arithmetic isn't implemented.
 Design read_design(const ModelConfig& config);
 Architecture read_architecture(const fs::path& model_folder, int64_t sequence_len, const std::string& overrides = "");
 

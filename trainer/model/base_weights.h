@@ -12,16 +12,20 @@ namespace ballast {
 // config: rotary frequencies, or a causal mask.
 bool is_derived(std::string_view name);
 
-// The weights that a run starts from. The embedding and the head grow to `vocab_size` rows. Each new row, and each of
-// the spare rows in `reset_rows`, is the mean of the stored rows before the first of them. Thread-safe.
+// Reads the weights that a run starts from. Thread-safe.
+//
+// The embedding and the head grow to `vocab_size` rows. Each new row is the mean of the stored rows. So is each row in
+// `reset_rows`, which are spare rows of the files that new tokens take over. The mean covers only the rows before the
+// first of the `reset_rows`.
 class BaseWeights {
  public:
   // `reset_rows` are in rising order.
   BaseWeights(WeightFiles files, const Architecture& model, int64_t vocab_size, std::vector<int32_t> reset_rows);
 
   const WeightFiles& files() const { return files_; }
-  int64_t layout() const { return layout_; }
-  // The tensors in the files, as they would be if those had the first of the model's layouts. So are the names below.
+  int64_t layout() const { return layout_; }  // an index into Design::file_layouts
+  // The names of the tensors in the files, as they would be in the model's first layout, which is transformers' own in
+  // memory. Every `stored` below is such a name.
   std::vector<std::string> names() const;
   bool contains(const std::string& stored) const { return parts_.contains(stored) || files_.contains(stored); }
   // What the files call one of the model's tensors.
@@ -29,6 +33,7 @@ class BaseWeights {
 
   NumberType type(const std::string& stored) const;
   Shape shape(const std::string& stored) const;
+  // Fills `into` with the tensor's elements from `first` on, converted to fp32.
   void read(const std::string& stored, int64_t first, std::span<float> into) const;
 
  private:
@@ -44,8 +49,8 @@ class BaseWeights {
 
   WeightFiles files_;
   int64_t layout_;
-  std::map<std::string, Parts> parts_;              // of the tensors that the layout renames or cuts
-  std::map<std::string, std::string> other_names_;  // of the tensors that the files hold under those
+  std::map<std::string, Parts> parts_;              // for the tensors that the layout renames or splits
+  std::map<std::string, std::string> other_names_;  // for the tensors that the files hold under another name
   std::vector<std::string> tables_;                 // the names that the embedding and the head may have
   int64_t vocab_size_;
   std::vector<int32_t> reset_rows_;

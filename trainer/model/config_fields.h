@@ -7,9 +7,10 @@
 
 namespace ballast {
 
-// Accounts for the fields of a config.json that read_architecture accepts. Refuses by name a field that asks for other
-// arithmetic, or that contradicts another. Returns the fields that are set and that nothing is known of. transformers
-// builds the same model without them. Such a field in the job's `model_config` is refused, as it is a mistake.
+// Accounts for every field of a config.json that read_architecture accepts, so that none is ignored in silence. Throws
+// an InputError that names a field which asks for unsupported arithmetic, or which contradicts another. Returns the
+// unknown fields that are set; transformers builds the same model without them. An unknown field in the job's
+// `model_config` is refused instead, as it must be a mistake.
 std::vector<std::string> check_config_fields(const fs::path& model_folder, const Config& job);
 
 }  // namespace ballast

@@ -9,8 +9,9 @@
 
 namespace ballast {
 
-// For those of `ids` that have any, how many other rows of the matrix are nearly the same as theirs: within a tenth of
-// the usual distance between two rows. Reads the matrix once, in bounded pieces.
+// For each of `ids`, counts the other rows of `matrix` that are nearly the same as the id's row, which means within a
+// tenth of the usual distance between two rows. Tokens that were never trained tend to have such rows. Ids with no
+// lookalike are left out. Reads the matrix once, in pieces of bounded size.
 std::map<int32_t, int64_t> count_lookalike_rows(const BaseWeights& weights, const std::string& matrix,
                                                 const std::vector<int32_t>& ids);
 
