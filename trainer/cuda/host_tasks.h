@@ -18,12 +18,13 @@ class HostTasks {
     std::ignore = task.release();  // `run` owns it now
   }
 
-  // After a task has failed, the others are skipped and the stream goes on, so no wait for it hangs.
+  // Rethrows the error of a task that failed. The tasks after that one are skipped and the stream goes on, so nothing
+  // that waits for the stream hangs.
   void throw_if_failed() const {
     if (state_->has_failed) std::rethrow_exception(state_->error);
   }
 
-  // Waits for the task that is running, and drops the others, whose memory may then be freed.
+  // Waits for the task that is running, and cancels the others. The memory that they would use may then be freed.
   void stop() const {
     const std::scoped_lock lock(state_->running);
     state_->is_stopped = true;

@@ -8,11 +8,13 @@
 
 #include "trainer/kernels/forwarding.h"
 
-// Kernels that are made of other kernels.
+// Implementations of Kernels that wrap or stand in for others. Their base, Forwarding, turns each kernel's call into a
+// call of `forward`, with the kernel's name, its member pointer and its operands.
 namespace ballast {
 
 using KernelNames = std::set<std::string, std::less<>>;
 
+// Runs the kernels named in `replaced` on `substitutes`, and all others on `usual`.
 class SubstitutedKernels final : public Forwarding<SubstitutedKernels> {
  public:
   SubstitutedKernels(Kernels& usual, Kernels& substitutes, KernelNames replaced)
@@ -36,7 +38,8 @@ class NotedKernels final : public Forwarding<NotedKernels> {
   KernelNames called;
 };
 
-// Carries operands between the host and a device, in either direction. Its calls wait until they are done.
+// Copies operands from their own memory, their home, to memory that some kernels can reach, and back. Either of the two
+// may be the host's or a device's. Each call waits until its copy is done.
 class Ferry {
  public:
   virtual ~Ferry() = default;
@@ -46,8 +49,8 @@ class Ferry {
   virtual void discard_copies() = 0;
 };
 
-// Runs kernels on operands that they can't reach, by way of copies. Operands that overlap, as columns of one matrix do,
-// share a copy.
+// Runs the kernels of `target` on operands that `target` can't reach, by way of copies. Operands that overlap, as
+// columns of one matrix do, share a copy.
 class FerriedKernels final : public Forwarding<FerriedKernels> {
  public:
   FerriedKernels(Kernels& target, Ferry& ferry) : target_(target), ferry_(ferry) {}

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <functional>
 
-// What the CPU kernels take from LibTorch, behind a header that is quick to compile.
+// LibTorch's thread pool, for the CPU's kernels, behind a header that is quick to compile.
 namespace ballast::aten {
 
 void set_thread_count(int threads);

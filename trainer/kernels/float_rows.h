@@ -8,10 +8,11 @@
 #include "trainer/kernels/matrix.h"
 #include "trainer/kernels/vector_math.h"
 
+// Helpers for the CPU's kernels, which compute in fp32 whatever type their operands have, on several threads.
 namespace ballast {
 
-// Shows a host matrix's rows as floats, one at a time: in place if it is fp32, else through a copy. An empty matrix
-// gives null rows.
+// Gives access to a host matrix's rows as floats, one row at a time. An fp32 matrix is used in place, and any other
+// through a copy of the row. An empty matrix gives null pointers.
 template <typename Byte>
 class FloatRows {
  public:
@@ -23,7 +24,7 @@ class FloatRows {
     return blank(row);
   }
 
-  // A row that is about to be overwritten.
+  // Room for a row that is about to be overwritten. The row's old values aren't loaded.
   auto* blank(int64_t row) {
     using Float = std::conditional_t<std::is_const_v<Byte>, const float, float>;
     if (matrix_.empty()) return static_cast<Float*>(nullptr);
@@ -32,7 +33,7 @@ class FloatRows {
 
   auto* to_write(int64_t row, Write write) { return write == Write::add ? read(row) : blank(row); }
 
-  // Keeps what was written to the row.
+  // Call it after writing to a row, to convert the copy back into the matrix.
   void store(int64_t row) {
     if (!copy_.empty()) vector::narrow(copy_.data(), matrix_.at(row), matrix_.type, matrix_.columns);
   }
@@ -46,7 +47,8 @@ inline void write_scaled(const float* x, float scale, float* y, Write write, int
   write == Write::add ? vector::add_scaled(x, scale, y, count) : vector::affine(x, scale, 0, y, count);
 }
 
-// Adds many rows to one, by way of a partial sum. One running sum in fp32 would lose digits over a long batch.
+// Adds many rows to the one row of `totals`, by way of a partial sum, since one running sum in fp32 would lose digits
+// over a long batch. The totals are complete only once this object has been destroyed.
 class ColumnSums {
  public:
   ColumnSums(float* totals, int64_t columns) : totals_(totals), partial_(static_cast<size_t>(columns)) {}
@@ -54,7 +56,7 @@ class ColumnSums {
   ColumnSums& operator=(const ColumnSums&) = delete;
   ~ColumnSums() { flush(); }
 
-  // What to add this row to. Rows come in order.
+  // The partial sum to which the caller adds row number `row`. Rows must come in order.
   float* for_row(int64_t row) {
     if (std::exchange(stretch_, row / rows_each) != row / rows_each) flush();
     return partial_.data();

@@ -50,7 +50,7 @@ struct MatrixView {
 
   bool empty() const { return rows == 0 || columns == 0; }
   Byte* at(int64_t row, int64_t column = 0) const { return data + (row * stride + column) * size_of(type); }
-  // From the first element to the last.
+  // The memory from the first element to the last, including any gaps between the rows.
   std::span<Byte> bytes() const { return empty() ? std::span<Byte>() : std::span<Byte>(data, at(rows - 1, columns)); }
 
   MatrixView part(int64_t row, int64_t row_count, int64_t column, int64_t column_count) const {

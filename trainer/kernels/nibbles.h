@@ -1,5 +1,6 @@
-// AdamW's moments in 4 bits, with the levels of Li et al. (2023) that torchao's AdamW4bit uses. A block has one scale,
-// which is its largest magnitude, and each even element is in the high half of its byte.
+// Stores AdamW's moments as 4-bit codes, with the levels of Li et al. (2023) that torchao's AdamW4bit uses. A block of
+// moments has one scale, which is its largest magnitude. Two codes share a byte, and the one with the even index is in
+// the high half. `has_sign` is true for the first moment, and false for the second.
 #pragma once
 
 #include <algorithm>
@@ -11,8 +12,9 @@ namespace ballast::nibbles {
 constexpr int64_t block_elements = 128;
 constexpr float least_scale = 1e-12F;
 
-// The second moment's levels are even and leave out 0, which would turn an update into a division by epsilon. The first
-// moment's have 1, 2 and 4 steps in three decades on either side of 0, and then 1.
+// The fraction of the block's scale that a code stands for. The second moment's levels are evenly spaced, and leave out
+// 0, which would turn an update into a division by epsilon. The first moment has 0, then on each side of 0 three
+// decades with 1, 2 and 4 levels, and lastly 1.
 BALLAST_ANYWHERE float level(bool has_sign, int code) {
   if (!has_sign) return static_cast<float>(code + 1) / 16;
   if (code == 15) return 1;
@@ -22,6 +24,7 @@ BALLAST_ANYWHERE float level(bool has_sign, int code) {
   return code < 7 ? -size : size;
 }
 
+// The code whose level is nearest to `share`.
 BALLAST_ANYWHERE int code_of(bool has_sign, float share) {
   int code = 0;
   for (int step = 8; step > 0; step /= 2)

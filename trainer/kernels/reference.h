@@ -4,7 +4,8 @@
 
 namespace ballast {
 
-// Each kernel in ATen's plainest operators, in fp64 on the host. Backward passes come from autograd.
+// The kernels that the CPU's and the GPU's are checked against. Each is written in LibTorch's plainest operators, in
+// fp64 on the host. The backward passes come from autograd.
 Kernels& reference_kernels();
 
 }  // namespace ballast

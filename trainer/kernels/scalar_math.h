@@ -1,5 +1,6 @@
-// The arithmetic on single numbers and single tokens that the CPU's kernels and the GPU's share. Kernels says what each
-// function is for. Sizes are small here, so neither back end needs vectors for them.
+// The arithmetic on single numbers and single tokens that the CPU's kernels and the GPU's share. Each function is a
+// piece of the kernel of a like name, which kernels.h describes. Sizes are small here, so neither back end needs vector
+// instructions for them.
 #pragma once
 
 #include <cmath>
@@ -18,7 +19,7 @@ BALLAST_ANYWHERE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 BALLAST_ANYWHERE float inverse_root(float x) { return x <= 0 ? 0 : 1 / sqrtf(x); }
 BALLAST_ANYWHERE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
-// An fp32 matrix.
+// A view of an fp32 matrix, indexed by row. An empty matrix gives null rows.
 struct Floats {
   static Floats of(ConstMatrix matrix) {
     return {matrix.empty() ? nullptr : reinterpret_cast<float*>(const_cast<std::byte*>(matrix.data)), matrix.stride};
@@ -29,6 +30,7 @@ struct Floats {
   int64_t stride;
 };
 
+// gpt-oss's activation of one gate and the number that it gates, for Kernels::activate_pairs.
 struct ClampedPair {
   static constexpr float limit = 7;
   static constexpr float sharpness = 1.702F;
@@ -48,7 +50,7 @@ struct ClampedPair {
   BALLAST_ANYWHERE float d_up(float dy) const { return is_up_free ? dy * gate * open : 0; }
 
   float gate, up, open;
-  bool is_gate_free, is_up_free;
+  bool is_gate_free, is_up_free;  // the input wasn't clamped, and so has a gradient
 };
 
 BALLAST_ANYWHERE void weigh_sink(float& log_sum, float sink, float& kept, float& lost) {
@@ -59,7 +61,7 @@ BALLAST_ANYWHERE void weigh_sink(float& log_sum, float sink, float& kept, float&
 
 BALLAST_ANYWHERE float log_decay(float a, float log_rate) { return -expf(log_rate) * softplus(a); }
 
-// Both take a token's rows of their operands.
+// This and delta_gate_backward compute one head, and take one token's rows of their operands.
 BALLAST_ANYWHERE void delta_gate(const float* inputs, float log_rate, bool is_first, int64_t heads, int64_t head,
                                  float* gates) {
   gates[head] = expf(log_decay(inputs[head], log_rate)) * (is_first ? 0.0F : 1.0F);
@@ -73,7 +75,8 @@ BALLAST_ANYWHERE void delta_gate_backward(const float* inputs, float log_rate, i
   d_gates[heads + head] *= sigmoid(inputs[heads + head]) * sigmoid(-inputs[heads + head]);
 }
 
-// One token's softmax over the experts. `scale_of(expert)` gives a number of the `scales`, or 1.
+// One token's softmax over the experts, for Kernels::route and route_backward. `scale_of(expert)` gives the expert's
+// entry in the kernel's `scales`, or 1 if there are none.
 class Router {
  public:
   BALLAST_ANYWHERE Router(const float* logits, int experts, int chosen, RouteSpec spec)
@@ -155,8 +158,9 @@ class Router {
   float sum_ = 0;
 };
 
-// What Kernels::delta_rule_backward keeps in its workspace. The first three have a row for each token, with a key's
-// worth of numbers for each value head. The states have a row for each such number of each whole chunk.
+// What Kernels::delta_rule_backward keeps in its workspace. `dq`, `dk` and `d_log_decay` have a row for each token,
+// with key_size numbers for each value head. `states` holds every head's state matrix, of key_size rows, after each
+// whole chunk of DeltaSpec::chunk tokens.
 struct DeltaWorkspace {
   static DeltaWorkspace in(Bytes bytes, int64_t tokens, int64_t heads, DeltaSpec spec) {
     const int64_t width = heads * spec.key_size;

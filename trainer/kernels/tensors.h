@@ -12,7 +12,7 @@ inline at::ScalarType scalar_type(NumberType type) {
   return type == NumberType::bf16 ? at::kBFloat16 : at::kHalf;
 }
 
-// A view of the same memory, which is on `device`.
+// A LibTorch tensor that views the matrix's memory, which must be on `device`.
 inline at::Tensor tensor_of(ConstMatrix matrix, at::Device device = at::kCPU) {
   return at::for_blob(const_cast<std::byte*>(matrix.data), {matrix.rows, matrix.columns})
       .strides({matrix.stride, 1})

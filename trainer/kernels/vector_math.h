@@ -5,7 +5,8 @@
 
 #include "trainer/kernels/kernels.h"
 
-// Loops over `count` floats, compiled for several instruction sets and chosen at run time. An output may be an input.
+// Vectorised loops over `count` floats, for the CPU's kernels. Each is compiled for several instruction sets, of which
+// one is chosen at run time. An output may be the same array as an input.
 namespace ballast::vector {
 
 void widen(const std::byte* from, NumberType type, float* to, int64_t count);
@@ -23,7 +24,8 @@ void add_product(const float* a, const float* b, float* y, int64_t count);      
 // y = exp(x - shift). Returns the sum of y.
 float exponentiate(const float* x, float shift, float* y, int64_t count);
 
-// Replaces scores by their softmax, and the gradient of that by the scores' own. `mean` is the gradient's, so weighted.
+// Replaces `scores` by their softmax, exp(score - log_sum), and the softmax's `gradient` by the scores' gradient.
+// `mean` is the mean of the given gradient, weighted by the softmax.
 void softmax_backward(float* scores, float log_sum, float* gradient, float mean, int64_t count);
 
 // Turns each pair (a, b) by its angle, forwards if `direction` is 1 and backwards if it is -1.
@@ -34,8 +36,9 @@ void cap(const float* x, float limit, float* y, int64_t count);
 // Multiplies the gradient by the slope of `cap`, which follows from its result.
 void cap_backward(const float* y, float limit, float* gradient, int64_t count);
 
-// One step of a recurrence. A dense matrix M becomes decay M plus the terms scale left right', and each reading is then
-// M' probe. There are two terms and one probe, or one term and two probes.
+// One step of a recurrence, such as the delta rule. With ' for the transpose, the dense matrix M becomes decay * M plus
+// each term scale[i] * left[i] right[i]'. Each reading[i] then gets M' probe[i]. There are two terms and one probe, or,
+// if left[1] is null, one term and two probes.
 struct Advance {
   float* matrix;
   int64_t rows, columns;
@@ -46,7 +49,7 @@ struct Advance {
 };
 void advance(const Advance& step);
 
-// As in Kernels.
+// These do the same as the Kernels of the same names, on one array.
 void activate(Activation kind, const float* gate, const float* up, float* y, int64_t count);
 void activate_backward(Activation kind, float* gate, float* up, float* dy, int64_t count);
 void dropout(const float* x, uint64_t key, float probability, float* y, int64_t count);

@@ -1,8 +1,13 @@
-// The two shapes of kernel. A kernel's body is a struct of operands with a call operator, and a `pack` size.
-//   `each` calls body(row, columns) for every pack, and the calls are independent.
-//   `by_teams` calls body(team), and the lanes of each team share a row and add up their results.
-// A block is always 256 threads: as many along a row as it needs, and the others on the following rows. No body uses
-// atomics, so the same operands always give the same bits.
+// The two ways to launch Ballast's own CUDA kernels. A kernel's body is a struct that holds the operands and has a call
+// operator. A thread works on one pack at a time, which is a few neighbouring numbers of a row (see packs.cuh).
+//
+// `each` calls body(row, columns) for every pack of Body::pack columns, and the calls are independent.
+//
+// `by_teams` calls body(team) on every thread. A team is the threads, or lanes, that share a row and can add up their
+// results.
+//
+// A block always has 256 threads: as many along a row as the row needs, and the others on the following rows. No body
+// uses atomics, so the same operands always give the same bits.
 #pragma once
 
 #include <algorithm>
@@ -55,15 +60,17 @@ void each(cudaStream_t stream, Extent extent, Body body) {
   launch(stream, grid, block, run_each<Body>, extent, body);
 }
 
-// The threads along one row of a block. Unless a team is exactly a warp, all teams of a block must make the same calls
-// of `sum` and `max`. So a team that has no row goes through them too, with no columns.
+// The threads along one row of a block. Unless a team is exactly one warp, all teams of a block must make the same
+// calls of `sum` and `max`. So a team that has no row must make those calls too, though it has no columns.
 struct Team {
   BALLAST_DEVICE static int size() { return static_cast<int>(blockDim.x); }
   BALLAST_DEVICE static int lane() { return static_cast<int>(threadIdx.x); }
+  // This team's number, and how many teams the grid has.
   BALLAST_DEVICE static int64_t number() { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
   BALLAST_DEVICE static int64_t count() { return int64_t{gridDim.x} * blockDim.y; }
 
-  // Calls work(columns) for this lane's packs of a row. Two at a time keep more loads in flight.
+  // Calls work(columns) for each of this lane's packs of a row. It takes two packs at a time, to keep more loads in
+  // flight.
   template <int pack, typename Work>
   BALLAST_DEVICE static void for_packs(const Extent& extent, int64_t row, const Work& work) {
     if (row >= extent.rows) return;
@@ -86,7 +93,8 @@ struct Team {
     return reduce(value, [](float a, float b) { return fmaxf(a, b); });
   }
 
-  // Every lane gets the same bits. A team of one warp or less needs no shared memory and no barrier.
+  // Combines the values of the team's lanes, and gives every lane the same bits. A team of one warp or less needs no
+  // shared memory and no barrier.
   template <typename T, typename Combine>
   BALLAST_DEVICE static T reduce(T value, const Combine& combine) {
     for (int distance = (size() < warp_lanes ? size() : warp_lanes) / 2; distance > 0; distance /= 2)
@@ -110,7 +118,7 @@ __global__ void __launch_bounds__(block_lanes, 3) run_teams(Body body) {
   body(Team{});
 }
 
-// The block in which each lane has two packs of such a row, or more of a long one.
+// The shape of block in which each lane has two packs of a row of `columns`, or more if the row is long.
 inline dim3 team_block(int64_t columns, int pack) { return block_with(divide_up(columns, 2 * pack)); }
 
 // Starts at least `teams` teams, in whole blocks.

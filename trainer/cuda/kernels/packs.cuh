@@ -24,7 +24,8 @@ constexpr int float_pack = 4;  // one access of fp32
 template <int size>
 using Pack = std::array<float, size>;
 
-// The columns of a pack that is whole, and aligned in every operand.
+// The columns of a pack that is whole, and aligned in every operand. A kernel's body is given its columns as either a
+// Whole or a Single.
 template <int count>
 struct Whole {
   static constexpr int size = count;
@@ -33,21 +34,23 @@ struct Whole {
   int64_t first;
 };
 
-// One column of any other pack.
+// One column of a pack that is cut short or unaligned.
 struct Single {
   static constexpr int size = 1;
 
   int64_t first;
-  int in_pack = 0;
+  int in_pack = 0;  // the column's index within its pack
 };
 
-// The loop is unrolled, because an array that is indexed at run time would leave the registers.
+// Calls work(index) for each index below `size`. The loop is unrolled, because an array that is indexed at run time
+// can't stay in registers.
 template <int size, typename Work>
 BALLAST_DEVICE void repeat(const Work& work) {
 #pragma unroll
   for (int index = 0; index < size; ++index) work(index);
 }
 
+// The pack whose numbers are value(0), value(1) and so on.
 template <typename Columns, typename Value>
 BALLAST_DEVICE Pack<Columns::size> pack_of(Columns /*columns*/, const Value& value) {
   Pack<Columns::size> pack;
@@ -100,7 +103,7 @@ struct Number<__half> {
   }
 };
 
-// Two words are one access of 8 bytes, and more are accesses of 16.
+// Loads two words in one access of 8 bytes, or more words in accesses of 16 bytes.
 template <int count>
 BALLAST_DEVICE std::array<uint32_t, count> load_words(const void* from) {
   if constexpr (count == 2) {
@@ -119,7 +122,8 @@ BALLAST_DEVICE std::array<uint32_t, count> load_words(const void* from) {
   }
 }
 
-// __stwb is the usual store. nvcc would split a plain assignment into words, to share one with the code for a tail.
+// __stwb is an ordinary store. nvcc would split a plain assignment into single words, in order to share one of them
+// with the code for the end of a row.
 template <int count>
 BALLAST_DEVICE void store_words(void* to, const std::array<uint32_t, count>& all) {
   if constexpr (count == 2) {
@@ -172,8 +176,9 @@ struct Rows {
   int64_t stride;
 };
 
-// A matrix whose number type is looked at once for each pack. It serves the rare kernel calls whose operands differ in
-// type, as a V100's do when the job stores bf16, and so spares the build a kernel for each mixture.
+// A matrix whose number type is checked at run time, once for each pack. It serves the rare kernel calls whose operands
+// differ in type, as a V100's do when the job stores bf16. The build then needs no kernel for each combination of
+// types.
 struct AnyRows {
   static AnyRows of(ConstMatrix matrix) { return {const_cast<std::byte*>(matrix.data), matrix.stride, matrix.type}; }
 
@@ -248,7 +253,8 @@ struct Extent {
     return {1, std::ssize(row), is_aligned(row) && (is_aligned(others) && ...)};
   }
 
-  // Calls work(columns) for the pack that starts at a column: once if it is whole, and else for each of its columns.
+  // Calls work(columns) for the pack that starts at `column`: once with a Whole if the pack is whole and aligned, and
+  // otherwise with a Single for each of its columns.
   template <int size, typename Work>
   BALLAST_DEVICE void for_pack(int64_t column, const Work& work) const {
     if (aligned && column + size <= columns) return work(Whole<size>{column});

@@ -1,5 +1,5 @@
-// Sums over a matrix's columns, or over all of it, by way of partial sums in scratch memory. A `Terms` is anything with
-// the `load` of Rows.
+// CUDA kernels that sum each of a matrix's columns, or the whole matrix, by way of partial sums in scratch memory. A
+// `Terms` gives the numbers to add up. It is any type with a `load` like that of Rows, in packs.cuh.
 #pragma once
 
 #include "trainer/cuda/kernels/launch.cuh"
@@ -17,7 +17,7 @@ struct Squares {
   }
 };
 
-// Each row of `sums` takes `rows_each` rows of the terms.
+// A kernel's body. Each row of `sums` gets the sum of `rows_each` consecutive rows of the terms.
 template <typename Terms>
 struct SumColumns {
   static constexpr int pack = half_pack;
@@ -39,14 +39,15 @@ struct SumColumns {
   }
 };
 
-// As many of the wanted rows of floats as fit in the scratch memory, each aligned.
+// An fp32 matrix with aligned rows in the scratch memory. It has `wanted` rows, or as many as fit.
 inline Matrix partial_rows(Bytes scratch, int64_t wanted, int64_t columns) {
   const int64_t stride = round_up(columns, half_pack);
   const int64_t room = std::ssize(as_span<float>(scratch)) / stride;
   return Matrix(scratch, NumberType::fp32, std::min(wanted, room), stride).column_range(0, columns);
 }
 
-// Adds to the one fp32 row of `sums`. Each round leaves a sixteenth of the rows, so that narrow matrices fill the GPU.
+// Adds each column's sum to `sums`, which is one fp32 row. It works in rounds that each leave a sixteenth of the rows,
+// so that even a narrow matrix keeps the GPU busy.
 template <typename Terms>
 void add_column_sums(cudaStream_t stream, Terms terms, Extent extent, Matrix sums, Bytes scratch) {
   if (sums.empty() || extent.rows == 0) return;
@@ -64,7 +65,8 @@ void add_column_sums(cudaStream_t stream, Terms terms, Extent extent, Matrix sum
                   scratch.subspan(parts.rows * parts.stride * sizeof(float)));
 }
 
-// The teams take turns at pieces of the rows. A lane sums a few numbers in fp32, and those sums in fp64.
+// A kernel's body. The rows are cut into pieces, which are dealt to the teams of threads in turn, and each team writes
+// one sum. A thread adds its few numbers of a piece in fp32, and then adds those sums in fp64.
 template <typename Terms, int pack>
 struct SumPieces {
   static constexpr int packs_each = 4;
@@ -101,7 +103,7 @@ struct SumPieces {
 // Adds `parts.size() / totals.size()` parts to each total. The parts of one total lie end to end.
 void add_to_totals(cudaStream_t stream, std::span<const double> parts, std::span<double> totals);
 
-// Adds to total[0].
+// Adds the sum of all the terms to total[0].
 template <int pack, typename Terms>
 void add_sum(cudaStream_t stream, Terms terms, Extent extent, std::span<double> total, Bytes scratch) {
   using Body = SumPieces<Terms, pack>;

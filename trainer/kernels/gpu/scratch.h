@@ -8,11 +8,12 @@
 
 namespace ballast::gpu {
 
-// While one lives, this thread's operators allocate from its buffer, end to end. Nothing is freed, so nothing
-// fragments; and all of them work on one stream, so the next can use the same memory.
+// Keeps LibTorch's allocations inside planned memory. While a Scratch exists, the LibTorch operators that this thread
+// calls allocate from its buffer, end to end. Nothing is freed, so nothing fragments. All the operators work on one
+// stream, so the next Scratch can reuse the same memory.
 class Scratch {
  public:
-  // If it is `strict`, an operator that finds no room fails, where it would otherwise get memory elsewhere.
+  // With `strict`, an operator that finds no room fails. Without it, the operator gets memory elsewhere.
   Scratch(Bytes buffer, bool strict) : outer_(std::exchange(current(), {buffer, strict})) {}
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;

@@ -17,7 +17,7 @@ inline void* take_scratch(size_t bytes) {
   return memory;
 }
 
-// Its contents are undefined.
+// A tensor in the buffer of this thread's current Scratch. Its contents are undefined.
 inline at::Tensor scratch_tensor(at::IntArrayRef shape, at::ScalarType type, at::Device device) {
   return at::for_blob(take_scratch(bytes_of(shape, type)), shape)
       .options(at::device(device).dtype(type))
