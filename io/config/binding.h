@@ -6,13 +6,14 @@
 
 #include "io/config/scalars.h"
 
-// Ties a key to the member that holds its value. A binding refers to that member, and must not outlive it.
+// How the config's keys are read from YAML and written back. A Codec converts values of one type. A Binding ties a key
+// to the member that holds its value. The binding refers to that member, and must not outlive it.
 namespace ballast::config {
 
 struct Binding {
   std::function<void(const Value&)> read;  // throws BadValue
   std::function<std::string()> write;      // YAML on one line; empty if unset
-  std::string form;                        // what may be written, for the manual
+  std::string form;                        // describes the values allowed, for docs/config.md
 };
 
 // How values of one type are read and written.
@@ -29,7 +30,8 @@ Binding held_in(Member& member, const Codec<T>& codec) {
           [&member, write = codec.write] { return write(member); }, codec.form};
 }
 
-// An empty member is unset, or is written as `word` if there is one.
+// For an optional member. An empty one is written as `word`, such as "auto", and `word` reads as empty. Without a
+// `word`, an empty member is left unset.
 template <typename T>
 Binding held_in(std::optional<T>& member, const Codec<T>& codec, std::string_view word = "") {
   const auto read = [&member, word, read_value = codec.read](const Value& value) {
@@ -44,7 +46,8 @@ Binding held_in(std::optional<T>& member, const Codec<T>& codec, std::string_vie
           word.empty() ? codec.form : std::string(word) + ", " + codec.form};
 }
 
-// A single value stands for a list of one. An empty list is written as `when_empty`, and "auto" reads as one.
+// For a list. A single value reads as a list of one. An empty list is written as `when_empty`, and if that is "auto",
+// then "auto" also reads as an empty list.
 template <typename T>
 Binding listed_in(std::vector<T>& member, const Codec<T>& codec, std::string_view when_empty) {
   const auto read = [&member, when_empty, read_item = codec.read](const Value& value) {
@@ -63,15 +66,19 @@ Binding listed_in(std::vector<T>& member, const Codec<T>& codec, std::string_vie
   return {read, write, (when_empty == "auto" ? "auto, " : "") + codec.form + ", or a list"};
 }
 
-// Whether a value asks for nothing: it is one of the space-separated `words`, or holds nothing.
+// Whether a value asks for nothing: it is one of the space-separated `words`, holds nothing but nulls, or is a mapping
+// with `enabled: false`.
 bool is_neutral(const Value& value, std::string_view words = "false");
 
-// For a key that older releases accepted only with such a value. That value still leaves the setting unset.
+// Makes the binding ignore a neutral value, so that the setting stays unset. It is for keys that existing configs may
+// carry with such a value.
 Binding or_neutral(Binding binding, std::string_view words = "false");
 
-// A flag that is written only when it is true, so that the settings of a run that began without its key still match.
+// A flag that is written only when it is true. A run whose checkpoint doesn't record the key can then still resume,
+// since its settings match.
 Binding new_flag(bool& member);
 
+// The numbers that a key allows, including both ends. `words` describes them in messages.
 struct Range {
   double lowest;
   double highest;
@@ -87,17 +94,18 @@ Codec<bool> flag();
 Codec<int64_t> integer(int64_t lowest, int64_t highest = 1'000'000'000);
 Codec<double> number(Range range);
 Codec<double> count_or_share();  // a whole number, or a fraction below 1
-Codec<int64_t> size();
-Codec<int64_t> link_rate();  // written in Gbit or Mbit a second, and held in bytes a second
+Codec<int64_t> size();           // such as 23GiB, and held in bytes
+Codec<int64_t> link_rate();      // written in Gbit or Mbit a second, and held in bytes a second
 Codec<std::string> text();
 Codec<std::string> output_path();
 Codec<std::string> input_path();
-Codec<std::string> data_path();  // which may also be a pattern, or a name on the hub
+Codec<std::string> data_path();  // a path, a glob pattern, or a name on the Hugging Face hub
 Codec<std::string> folder_or_hub_name();
 Codec<std::string> template_or_its_file();
-Codec<std::string> free_mapping();  // held as the text of a JSON object, or empty
+Codec<std::string> free_mapping();  // any mapping, held as the text of a JSON object, or empty
 
-// Each option is a list of space-separated spellings, of which the first is the one written.
+// Reads one of the options, as its index. Each option is a list of space-separated spellings, of which the first is the
+// one written.
 Codec<int> choice_by_index(std::initializer_list<std::string_view> options);
 
 // The options are in the order of the enumeration's values.

@@ -11,13 +11,16 @@
 #include "io/quantization.h"
 #include "io/rules.h"
 
+// A job's settings, as load_config reads them from its YAML file. Most members are named after their keys, which
+// docs/config.md describes. The keys follow those of Axolotl, another trainer.
 namespace ballast {
 
-// A setting that is empty is left to the plan.
+// A setting that may be `auto`. An empty one is left for Ballast to choose, usually in the memory plan.
 template <typename T>
 using Auto = std::optional<T>;
 
-// Axolotl's user-defined instruction format: `type` as a mapping. What is empty has Axolotl's default.
+// Axolotl's user-defined instruction format, which a data set gives as a mapping under `type`. An empty member has
+// Axolotl's default.
 struct PromptFormat {
   std::string system_prompt;
   std::string system_format;
@@ -35,7 +38,8 @@ struct PromptFormat {
 };
 
 struct DatasetConfig {
-  // With `rl`, a data set that has no type holds TRL's records, and not tokens. The last two types are only for `rl`.
+  // With `rl` (preference training), a data set that has no type holds records in the TRL library's format, and not
+  // tokens. chatml and llama3 are only for `rl`.
   enum class Type { pretokenized, chat_template, sharegpt, alpaca, dolly, completion, custom, chatml, llama3 };
   enum class FileType { json, csv, parquet, text, arrow };
   // Which end-of-turn tokens are trained: those of the trained turns, all, only the last one, or none.
@@ -49,31 +53,31 @@ struct DatasetConfig {
   std::string message_field_content = "content";
   std::vector<std::string> roles_to_train = {"assistant"};
   TrainOnEos train_on_eos = TrainOnEos::turn;
-  // Of these, what is empty has its default.
+  // From here on, an empty member has its default.
   std::string chat_template;                   // a name, as in DataConfig; also `conversation`
   std::string chat_template_jinja;             // the template's text
   std::map<std::string, std::string> role_of;  // `roles`: from a name in the records to the role that it means
   std::optional<bool> drop_system_message;
-  std::string field;  // of a completion's text
+  std::string field;  // the field that holds a completion's text
   PromptFormat prompt;
   std::vector<std::string> data_files;  // files or patterns, within `path`
   std::optional<FileType> file_type;    // ds_type
-  std::string name;                     // of a subset
+  std::string name;                     // the subset of a data set that has several
   std::string revision;
   std::string split;  // such as "train[:20%]"
   std::string field_system;
   std::string message_field_training;
   std::string message_field_training_detail;
-  std::map<std::string, std::string> message_fields;  // from a template's name for a turn's field to the records'
+  std::map<std::string, std::string> message_fields;  // maps a template's name for a turn's field to the records' name
   std::optional<TrainOnEos> train_on_eot;
   std::string chat_template_kwargs;  // a JSON object
   std::string field_thinking;
   std::string template_thinking_key;
-  std::optional<bool> split_thinking;  // it is never false
+  std::optional<bool> split_thinking;  // true or empty, and never false
   std::string variant;                 // of a type of preference data, such as the `ultra` of `chatml.ultra`
   std::string field_chosen, field_rejected;
-  bool trains_last_turn = false;  // and no other
-  std::optional<double> weight;   // the share of the records that is used; it is below 1
+  bool trains_last_turn = false;  // only the last of the trained roles' turns is trained
+  std::optional<double> weight;   // the share of the records that is used; below 1 if it is set
   std::optional<int64_t> shards, shard_index;
 
   bool operator==(const DatasetConfig&) const = default;
@@ -81,7 +85,8 @@ struct DatasetConfig {
 
 using TrainOnEos = DatasetConfig::TrainOnEos;
 
-// To the model's tokenizer. New ids go to `special`, then `added`, then `additional_special`.
+// What a job changes in the model's tokenizer. New ids go first to `special`, then to `added`, and then to
+// `additional_special`.
 struct TokenChanges {
   std::map<std::string, std::string> special;  // by name, such as pad_token
   std::vector<std::string> additional_special;
@@ -90,7 +95,7 @@ struct TokenChanges {
   bool operator==(const TokenChanges&) const = default;
 };
 
-// Axolotl's `rl`.
+// The kind of preference training: the key `rl`.
 enum class Preference { dpo, ipo, orpo, simpo, kto };
 
 struct DataConfig {
@@ -100,7 +105,7 @@ struct DataConfig {
   int64_t sequence_len = 512;
   bool sample_packing = false;
   bool shuffle = true;
-  double val_set_size = 0;  // below 1, a share of the samples; else their number
+  double val_set_size = 0;  // below 1, a share of the samples; otherwise their number
   bool train_on_inputs = false;
   std::optional<bool> eval_sample_packing;  // empty follows sample_packing
   std::string chat_template_jinja;          // the template's text; empty is the model's own
@@ -109,7 +114,7 @@ struct DataConfig {
   std::string chat_template;                // one of Axolotl's names; empty is tokenizer_default
   std::vector<DatasetConfig> test_datasets;
   TokenChanges tokens;
-  Rules rules = Rules::current;
+  Rules rules = Rules::current;  // how inputs are read; a resumed run keeps the rules that it began under
   std::vector<std::string> eot_tokens;
   std::string chat_template_kwargs;      // a JSON object, or empty
   std::optional<Preference> preference;  // empty for supervised training
@@ -119,7 +124,8 @@ struct DataConfig {
   Excess excess = Excess::drop;
   std::string default_system_message;
 
-  // A pair is never split between rows, and each of its two samples may have sequence_len tokens.
+  // Whether samples come in pairs, of a chosen and a rejected answer. A pair is never split between the rows of a
+  // batch, and each of its two samples may have sequence_len tokens.
   bool has_pairs() const { return preference && preference != Preference::kto; }
   int64_t row_tokens() const { return has_pairs() ? 2 * sequence_len : sequence_len; }
   bool has_validation() const { return val_set_size > 0 || !test_datasets.empty(); }
@@ -127,7 +133,7 @@ struct DataConfig {
   bool operator==(const DataConfig&) const = default;
 };
 
-// The settings of a preference objective. What is empty has TRL's default.
+// The settings of a preference objective. An empty member has the default of the TRL library.
 struct PreferenceConfig {
   enum class Loss { sigmoid, sigmoid_norm, hinge, ipo, robust, apo_zero, apo_down, sft };
 
@@ -157,8 +163,9 @@ struct LoraConfig {
   std::vector<std::string> target_parameters;
   bool has_magnitudes = false;  // DoRA
   ModulePatterns rank_patterns, alpha_patterns;
-  std::vector<int64_t> layers;  // whose modules are adapted; empty is all
-  // The rows that are trained, by the end of the embedding's or the head's name. "" stands for the embedding.
+  std::vector<int64_t> layers;  // the blocks whose modules are adapted; empty means all
+  // The ids of the tokens whose rows are trained, under the end of the embedding's or the head's name. "" stands for
+  // the embedding.
   std::map<std::string, std::vector<int64_t>> trained_tokens;
 
   bool operator==(const LoraConfig&) const = default;
@@ -172,7 +179,7 @@ struct OptimizerConfig {
     enum class Curve { linear, cosine, root };
 
     int64_t decay_steps = 0;
-    std::optional<int64_t> stable_steps;  // empty is all that the other two leave
+    std::optional<int64_t> stable_steps;  // if empty, all the steps that warm-up and decay leave
     Curve warmup = Curve::linear;
     Curve decay = Curve::cosine;
     double min_lr_ratio = 0;
@@ -222,7 +229,7 @@ struct LoopConfig {
   Interval saving;
   std::optional<double> save_seconds;
   int64_t save_total_limit = 4;
-  double recovery_save_seconds = 60;  // the shortest time between them; 0 makes none
+  double recovery_save_seconds = 60;  // the shortest time between automatic saves; 0 makes none
   bool load_best_model_at_end = false;
   std::optional<int64_t> early_stopping_patience;
   std::string resume_from;  // resume_from_checkpoint
@@ -235,10 +242,13 @@ struct LoopConfig {
 
 enum class DeviceKind { cpu, cuda, simulated };
 enum class Precision { fp32, bf16, fp16 };
+// Which ranks divide one copy of the weights and the optimizer's state among them: all the ranks, or those of each
+// node. replicate_frozen is `full` for what is trained, and gives every rank all the frozen weights.
 enum class Sharding { full, node, replicate_frozen };
 
 // How many of a model's units keep one kind of state in host memory, and how many on a disk. The rest keep it on the
-// device. A count may be larger than the model.
+// device. A unit is the embedding, a block, a group of experts or the head. A count may be larger than the number of
+// units in the model.
 struct Offload {
   static constexpr int64_t all = 1'000'000'000;
 
@@ -264,13 +274,14 @@ struct TuningConfig {
   Auto<Offload> offload_activations;
   Auto<int64_t> context_parallel_size;  // ranks that share each row
   Auto<bool> snapshot_to_host;          // a save copies the device's state to the host, and writes it from there
-  Auto<int64_t> mlp_tile_tokens;
-  std::vector<double> batch_shares;  // one for each rank; empty is auto
+  Auto<int64_t> mlp_tile_tokens;        // tokens that pass through an MLP at once
+  std::vector<double> batch_shares;     // one for each rank; empty is auto
   std::vector<double> state_shares;
 
   bool operator==(const TuningConfig&) const = default;
 };
 
+// An item of `cluster.nodes`: `count` nodes that are alike.
 struct NodeGroup {
   int64_t count = 1;
   int64_t gpus = 1;
@@ -282,7 +293,7 @@ struct NodeGroup {
   std::string gres;
   std::string time;
   std::optional<int64_t> local_disk;     // bytes free in offload.folder
-  std::optional<int64_t> device_memory;  // bytes that each GPU has, if they aren't those of its model
+  std::optional<int64_t> device_memory;  // each GPU's bytes, if they differ from the usual size for `gpu`
 
   bool operator==(const NodeGroup&) const = default;
 };
@@ -307,12 +318,13 @@ struct LaunchConfig {
   Auto<Launcher> launcher;
   std::vector<std::string> launcher_args;
   std::vector<std::string> rank_wrapper;
-  std::map<std::string, std::string> slurm;  // sbatch's options; "true" and "false" are those without a value
+  // sbatch's options. The value "true" gives an option that has no value, and "false" leaves the option out.
+  std::map<std::string, std::string> slurm;
   int64_t min_nodes = 1;
   int64_t max_restarts = 10;
   Auto<double> stall_seconds;
   double silence_seconds = 7;
-  Auto<int64_t> mirror_steps;  // 0 makes no mirror
+  Auto<int64_t> mirror_steps;  // between copies of the state in memory, for recovery; 0 makes none
   bool grow = true;
   double gather_seconds = 600;
 
@@ -340,11 +352,11 @@ struct Config {
   std::vector<fs::path> included_files;          // the templates and the DeepSpeed config that were read with it
   std::string model_overrides;                   // `model_config`: a JSON object, or empty
   std::vector<std::string> unfrozen_parameters;  // as Axolotl writes them; empty trains all the weights
-  std::optional<bool> rounds_vocabulary;         // resize_token_embeddings_to_32x; it is never false
+  std::optional<bool> rounds_vocabulary;         // resize_token_embeddings_to_32x; true or empty, never false
   PreferenceConfig preference;                   // for data.preference
   std::optional<double> neftune_noise_alpha;
 
-  // That of the adapters, in training. Preference training has none, as in TRL.
+  // The adapters' dropout in training. Preference training has none, as in TRL.
   double dropout() const { return lora && !data.preference ? lora->dropout : 0; }
 
   bool operator==(const Config&) const = default;
@@ -356,18 +368,20 @@ inline bool needs_reference(const Config& config) {
   return kind && kind != Preference::orpo && kind != Preference::simpo;
 }
 
-// What a command needs of a config: `plan` does without data and a learning rate, and `prepare` without the latter.
+// The command that a config is read for. `plan` needs neither data nor a learning rate, and `prepare` needs no learning
+// rate.
 enum class ConfigUse { plan, prepare, train };
 
+// Where load_config finds a config, and how it reads it.
 struct ConfigSource {
   fs::path file;
   std::vector<std::string> overrides;  // each "dotted.key=YAML value"
-  bool retune = false;
-  bool is_quiet = false;  // the notice has been, or will be, given by another process
-  fs::path copied_from;   // what messages call the config, if `file` is a frozen copy
+  bool retune = false;                 // resets the TuningConfig, and keeps the global batch
+  bool is_quiet = false;               // logs no notices, as another process gives them
+  fs::path copied_from;                // what messages call the config, if `file` is a frozen copy
   Rules rules = Rules::current;
-  // Throws InputError for a model that can't be trained. It is asked when the keys have problems, so that nobody mends
-  // them only to learn that.
+  // Throws InputError for a model that can't be trained. load_config calls it only when the keys have problems, so that
+  // the user doesn't mend those only to learn that the model is refused.
   std::function<void(const Config&)> check_model;
 };
 
@@ -377,16 +391,17 @@ bool is_module_name(std::string_view name);
 // The regular expression that Axolotl makes of one of unfrozen_parameters.
 std::string unfreezing_regex(std::string_view pattern);
 
-// Reads BALLAST_DEFAULTS, then the file, then the overrides. Throws one InputError that lists all the problems.
-// Input paths that exist are made absolute. Logs one notice that names the settings without effect.
+// Reads the file that BALLAST_DEFAULTS names, then the source's file, then its overrides. Throws one InputError that
+// lists all the problems. Input paths that exist are made absolute. Logs one notice that names the settings without
+// effect.
 Config load_config(const ConfigSource& source, ConfigUse use);
 
 // Every setting in force, as YAML that load_config reads back to the same values.
 std::string to_yaml(const Config& config);
 
-// The settings that affect what is learnt, by key, as text. A resumed run must have the same ones. Left out: the length
-// of the run, the global batch, and the places of the model and the data, all of which the trainer checks itself.
-// A setting that is unset is "null".
+// The settings that affect what is learnt, by key, as text. A resumed run must have the same ones. An unset setting is
+// "null". The run's length, the global batch, and the places of the model and the data are left out, because the
+// trainer checks them itself.
 std::map<std::string, std::string> result_settings(const Config& config);
 
 }  // namespace ballast

@@ -2,10 +2,10 @@
 
 #include "io/config/reading.h"
 
-// A DeepSpeed config, which is folded into the keys of the YAML that names it.
+// Reads the DeepSpeed config that a job's `deepspeed` key gives, and translates it into the job's own keys.
 namespace ballast::config {
 
-// What is empty is "auto", or absent.
+// The settings of a DeepSpeed config that Ballast honours. An empty member was "auto", or absent.
 struct DeepSpeed {
   enum class Scheduler { warmup, warmup_decay };
   enum class Offload { none, cpu, nvme };
@@ -24,10 +24,12 @@ struct DeepSpeed {
   std::optional<OptimizerConfig::Warmup> warmup_type;
 };
 
+// The table of a DeepSpeed config's keys. Its bindings refer to `settings`.
 Keys deepspeed_keys(DeepSpeed& settings);
 
-// `source` is the value of `deepspeed`: a file's path, or the settings themselves. Each gives the YAML's key of that
-// meaning its value. If the YAML has another, that is a problem, which shows both.
+// `source` is the value of `deepspeed`: a file's path, or the settings themselves. Each setting is copied to the job's
+// key of the same meaning. If the job's YAML gives that key another value, a problem that shows both is added to
+// `reading`. But for sharding and offloading, which don't affect the result, the YAML's value wins.
 void apply_deepspeed(const Value& source, Draft& draft, Reading& reading);
 
 }  // namespace ballast::config

@@ -11,13 +11,15 @@
 // The YAML of a config, as a tree in which every value remembers where it was written.
 namespace ballast::config {
 
-// Each overrides those before it.
+// The sources of a config's values: the file in BALLAST_DEFAULTS, the job's file, and --set. Each overrides those
+// before it.
 enum class Layer { defaults, file, command_line };
 
+// A file, or the command line, from which values were read.
 struct Origin {
-  std::string name;
+  std::string name;  // for messages
   Layer layer = Layer::file;
-  fs::path folder;  // the second place to look for a relative path
+  fs::path folder;  // where to look for a relative path that isn't in the working folder
   Rules rules = Rules::current;
 };
 
@@ -34,7 +36,7 @@ class Problems {
  public:
   void add(const Place& place, std::string message) { found_.emplace_back(place, std::move(message)); }
   bool empty() const { return found_.empty(); }
-  void throw_if_any();  // one InputError, in the order of the files' lines
+  void throw_if_any();  // throws one InputError that lists the problems, in the order of the files' lines
 
  private:
   std::vector<std::pair<Place, std::string>> found_;
@@ -45,7 +47,7 @@ struct Value {
 
   Kind kind = Kind::null;
   Place place;
-  std::string text;          // a scalar, untyped: its key decides what it must be
+  std::string text;          // of a scalar; it has no type until its key reads it
   std::vector<Value> items;  // of a list or a mapping
   std::string key;           // within a mapping
   bool anchored = false;     // marked with &name, for use elsewhere
@@ -58,13 +60,15 @@ struct Value {
 // Expands aliases and merge keys. An empty string reads as null. Throws if the text isn't YAML.
 Value parse_yaml(std::string_view text, const std::shared_ptr<const Origin>& origin, Problems& problems);
 
-// A file that must hold a mapping, or nothing.
+// Reads a YAML file, and returns a mapping. Throws InputError unless the file holds a mapping, or nothing.
 Value read_document(const fs::path& path, Layer layer, Problems& problems, Rules rules = Rules::current);
 
-// Mappings are merged key by key, and all else is replaced. A null leaves what is below it.
+// Lays `above` over `below`. Mappings are merged key by key, and all other values are replaced. A null in `above`
+// changes nothing.
 void overlay(Value& below, Value above);
 
-// Applies "dotted.key=YAML value". A number selects an item of a list, or adds one at its end.
+// Applies a --set, which has the form "dotted.key=YAML value". A number in the key selects an item of a list, or adds
+// one at the list's end. `folder` becomes the value's Origin::folder.
 void apply_override(Value& root, std::string_view assignment, const fs::path& folder, Problems& problems);
 
 }  // namespace ballast::config

@@ -6,18 +6,21 @@
 #include "io/config/binding.h"
 #include "io/config/config.h"
 
-// The one table of keys, from which the parser, to_yaml, result_settings and the manual all work.
+// The one table of the config's keys. The parser, to_yaml, result_settings and the tables in docs/config.md all work
+// from it.
 namespace ballast::config {
 
 enum class Adapter { lora, qlora };
 enum class Strategy { no, steps, epoch };
 
+// The three keys that say how often to evaluate, or to save.
 struct IntervalKeys {
   std::optional<double> steps;
   std::optional<int64_t> per_epoch;
   std::optional<Strategy> strategy;
 };
 
+// The keys `fsdp` and `fsdp_config`, which are written for PyTorch's FSDP, and which Ballast translates.
 struct FsdpKeys {
   enum class Strategy { full, hybrid, partial, offload, auto_wrap };  // the last two are only for `fsdp`
 
@@ -27,7 +30,8 @@ struct FsdpKeys {
   std::optional<bool> activation_checkpointing;
 };
 
-// A config as its keys state it. A key that is a member of Config is held there; the others wait for resolve().
+// A config as its keys state it, before the rules that span several keys are applied. A key that maps straight to a
+// member of Config is held in `config`. The others wait here for resolve(), in reading.h.
 struct Draft {
   Config config;
   std::optional<Adapter> adapter;
@@ -52,21 +56,24 @@ struct Draft {
   bool dpo_norm_loss = false;
 };
 
+// What Ballast does with a key.
 enum class Role {
-  result,     // honoured, and a resumed run must keep it
-  honoured,   // honoured, and it may change, or the trainer checks it
-  no_effect,  // named in one notice
-  refused,    // unless its value is the neutral one
+  result,     // honoured, and a resumed run must keep its value
+  honoured,   // honoured, and either it may change on a resume, or the trainer checks it
+  no_effect,  // accepted, and named in one notice
+  refused,    // an error, unless its value asks for nothing, as `false` does
 };
 
 struct Key {
-  // Dotted names, space-separated. An honoured key's are spellings of one setting; other keys' may end in *.
+  // Dotted names, separated by spaces. An honoured key's names are spellings of one setting. Other keys' names may end
+  // in *, which matches any ending.
   std::string_view names;
   Role role = Role::honoured;
   Binding binding;
   std::string_view note;  // its meaning; why it has no effect; or what to use instead
 
-  // Only for a list of mappings: the keys of one item, which is made if it is missing, and the number of items.
+  // These two are only for a key that holds a list of mappings. `item_keys` gives the keys of one item, and creates the
+  // item if it is missing.
   std::function<std::vector<Key>(size_t index)> item_keys;
   size_t item_count = 0;
 
@@ -92,13 +99,15 @@ void add_list(Keys& keys, std::string_view name, std::vector<Item>& items, Keys 
   keys.push_back({name, Role::honoured, {.form = form}, note, item_keys, items.size()});
 }
 
-// The keys refer to the draft.
+// All the keys. Their bindings refer to `draft`, which must outlive them.
 std::vector<Key> key_table(Draft& draft);
 
-// The table's rows that aren't honoured, for the top level, a data set and a DeepSpeed config.
+// add_other_keys adds the keys that have no effect or are refused: those of the top level, of a data set, or of a
+// DeepSpeed config.
 enum class Scope { top, dataset, deepspeed };
 void add_other_keys(std::vector<Key>& keys, Scope scope);
 
+// Reads and writes the values of the keys under `offload`, such as cpu:12+nvme:40.
 Codec<Offload> offload_places();
 
 void add_adapter_keys(Keys& keys, Draft& draft);
@@ -106,7 +115,7 @@ void add_data_keys(Keys& keys, Draft& draft);
 void add_optimizer_keys(Keys& keys, Draft& draft);
 void add_preference_keys(Keys& keys, Draft& draft);
 
-// It goes on with the section `cluster`.
+// Its first keys continue the section `cluster`, so call it straight after adding that section's other keys.
 void add_launch_keys(std::vector<Key>& keys, LaunchConfig& launch);
 
 }  // namespace ballast::config
