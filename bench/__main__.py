@@ -10,6 +10,7 @@ from bench import (
     busy_queue,
     ceilings,
     checkpoints,
+    generation,
     gpu,
     gpu_kernels,
     gpu_peaks,
@@ -57,6 +58,7 @@ BENCHMARKS = {
     "joining": restarts.joining,
     "busy-queue": busy_queue.busy_queue,
     "prepare": prepare.prepare,
+    "generate": generation.generation,
     "demo": quality.demo,
     "dpo": preferences.dpo,
     "demo-dpo": preferences.demo_dpo,
@@ -72,7 +74,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("./run bench", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help="those to run; all but real-size if none is named")
     parser.add_argument(
-        "--data", type=Path, help="conversations for `chat`, `dpo` and `prepare`, in place of the demo's"
+        "--data", type=Path, help="conversations for `chat`, `dpo`, `generate` and `prepare`, in place of the demo's"
     )
     arguments = parser.parse_args()
     names = [part for name in arguments.names for part in (GPU if name == "gpu" else [name])]

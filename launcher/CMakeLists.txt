@@ -11,7 +11,7 @@ add_library(ballast_launcher STATIC ${sources})
 ballast_defaults(ballast_launcher)
 target_link_libraries(ballast_launcher PUBLIC ballast_launcher_common ballast_plan)
 set_source_files_properties(supervisor/starter.cpp PROPERTIES COMPILE_DEFINITIONS BALLAST_MPIRUN="${MPIEXEC_EXECUTABLE}")
-set_source_files_properties(submit/submit.cpp PROPERTIES COMPILE_DEFINITIONS BALLAST_HAS_CUDA=$<BOOL:${BALLAST_CUDA}>)
+set_source_files_properties(submit/draft.cpp PROPERTIES COMPILE_DEFINITIONS BALLAST_HAS_CUDA=$<BOOL:${BALLAST_CUDA}>)
 
 function(ballast_program name folder library)
   add_executable(${name} ${ARGN})

@@ -71,7 +71,7 @@ void add_adapter_keys(Keys& keys, Draft& draft) {
                       [](const Value& it) { return static_cast<double>(read_integer(it, 1, 1 << 20)); }),
       "Another rank for the projections whose names end in a regular expression. The first that matches counts.");
   add(keys, "lora_alpha_pattern", result, module_patterns(lora.alpha_patterns, number(positive).read),
-      "The same for alpha.");
+      "Another alpha, for projections that are chosen as in `lora_rank_pattern`.");
   add(keys, "peft_layers_to_transform", result, or_neutral(listed_in(lora.layers, integer(0), "")),
       "Adapts only these blocks, counted from 0.");
   add(keys, "peft_trainable_token_indices", result, trained_tokens(lora.trained_tokens),

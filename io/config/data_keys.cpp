@@ -239,13 +239,14 @@ Keys dataset_keys(DatasetConfig& set) {
   add(keys, "train_on_eos", result, held_in(set.train_on_eos, choice<TrainOnEos>({"turn", "all", "last", "none"})),
       "Which end-of-turn tokens are learnt.");
   add(keys, "train_on_eot", result, held_in(set.train_on_eot, choice<TrainOnEos>({"turn", "all", "last", "none"})),
-      "The same for those other than the EOS token. Follows `train_on_eos`.");
+      "Which of the end-of-turn tokens other than EOS are learnt. Follows `train_on_eos`.");
   add(keys, "chat_template_kwargs", result, held_in(set.chat_template_kwargs, free_mapping()),
       "Variables for this data set's template, over the general ones of the same name.");
   add(keys, "drop_system_message", result, held_in(set.drop_system_message, flag()), "Leaves out a first system turn.");
   add(keys, "chat_template conversation", result, held_in(set.chat_template, template_name()),
-      "For this data set alone.");
-  add(keys, "chat_template_jinja", result, held_in(set.chat_template_jinja, template_or_its_file()), "Likewise.");
+      "The chat template, by name, for this data set alone.");
+  add(keys, "chat_template_jinja", result, held_in(set.chat_template_jinja, template_or_its_file()),
+      "The chat template's text, for this data set alone.");
   add_other_keys(keys, Scope::dataset);
   return keys;
 }
@@ -269,7 +270,7 @@ void add_data_keys(Keys& keys, Draft& draft) {
   add(keys, "sample_packing_sequentially", result, new_flag(data.packs_in_order),
       "Packs the samples in file order. The rows are still shuffled.");
   add(keys, "eval_sample_packing", honoured, held_in(data.eval_sample_packing, flag()),
-      "The same for evaluation. Follows `sample_packing`.");
+      "Whether evaluation samples are packed. Follows `sample_packing`.");
   add(keys, "shuffle shuffle_merged_datasets", result, held_in(data.shuffle, flag()), "False keeps file order.");
   add(keys, "val_set_size", result, held_in(data.val_set_size, count_or_share()), "Samples kept for evaluation.");
   add(keys, "train_on_inputs", result, held_in(data.train_on_inputs, flag()), "Learns the prompts too.");

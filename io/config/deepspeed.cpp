@@ -20,7 +20,8 @@ void add_honoured_keys(Keys& keys, DeepSpeed& it) {
   const auto offload = choice<DeepSpeed::Offload>({"none", "cpu", "nvme"});
   add(keys, "train_batch_size", honoured, whole(it.global_batch_size, 1), "`global_batch_size`.");
   add(keys, "train_micro_batch_size_per_gpu", honoured, whole(it.micro_batch_size, 1), "`micro_batch_size`.");
-  add(keys, "gradient_accumulation_steps", honoured, whole(it.gradient_accumulation_steps, 1), "The same key.");
+  add(keys, "gradient_accumulation_steps", honoured, whole(it.gradient_accumulation_steps, 1),
+      "`gradient_accumulation_steps`.");
   add(keys, "gradient_clipping", honoured, real(it.gradient_clipping), "`max_grad_norm`.");
   add(keys, "fp16.enabled", honoured, held_in(it.fp16, flag(), "auto"), "`fp16`.");
   add(keys, "bf16.enabled bfloat16.enabled", honoured, held_in(it.bf16, flag(), "auto"), "`bf16`.");
@@ -29,11 +30,11 @@ void add_honoured_keys(Keys& keys, DeepSpeed& it) {
   add(keys, "zero_optimization.offload_optimizer.device", honoured, held_in(it.offload_optimizer, offload),
       "`cpu` is `offload.optimizer: cpu`. The others leave it to the plan.");
   add(keys, "zero_optimization.offload_param.device", honoured, held_in(it.offload_parameters, offload),
-      "Likewise, `offload.parameters`.");
+      "`cpu` is `offload.parameters: cpu`. The others leave it to the plan.");
   add(keys, "zero_optimization.offload_optimizer.nvme_path", honoured, held_in(it.optimizer_folder, text()),
       "With `device: nvme`, it is `offload.folder`. The plan then puts on that disk what doesn't fit in memory.");
   add(keys, "zero_optimization.offload_param.nvme_path", honoured, held_in(it.parameters_folder, text()),
-      "The same. If both are set, the optimizer's is used.");
+      "With `device: nvme`, it is `offload.folder`, unless the optimizer's `nvme_path` is set.");
   add(keys, "optimizer.type", honoured,
       held_in(it.optimizer, choice_by_index({"adamw adam fusedadam cpuadam deepspeedcpuadam"})),
       "`optimizer: adamw_torch`.");

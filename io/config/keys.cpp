@@ -121,9 +121,9 @@ void add_tuning_keys(Keys& keys, TuningConfig& tuning, HardwareConfig& hardware)
   add(keys, "offload.parameters", honoured, held_in(tuning.offload_parameters, offload, "auto"),
       "Keeps the weights in host memory, or on a disk. `auto` chooses for each unit, and fills the GPU first.");
   add(keys, "offload.optimizer", honoured, held_in(tuning.offload_optimizer, offload, "auto"),
-      "The same for gradients and optimizer state.");
+      "Keeps the gradients and the optimizer state in host memory, or on a disk.");
   add(keys, "offload.activations activation_offloading", honoured, held_in(tuning.offload_activations, offload, "auto"),
-      "The same for each block's saved input.");
+      "Keeps each block's saved input in host memory, or on a disk.");
   add(keys, "offload.folder", honoured, held_in(hardware.offload_folder, text()),
       "A folder on each node's own disk, which may name variables such as `$TMPDIR`. `nvme` needs it.");
   add(keys, "offload.disk_rate", honoured, held_in(hardware.disk_rate, size()),
@@ -159,7 +159,7 @@ void add_other_trainers_keys(Keys& keys, Draft& draft) {
   };
   add(keys, "fsdp", honoured, options, "`full_shard` is `sharding: full`, and `hybrid_shard` is `node`.");
   add(keys, "fsdp_config.sharding_strategy fsdp_config.fsdp_sharding_strategy", honoured,
-      held_in(draft.fsdp.strategy, strategies), "The same.");
+      held_in(draft.fsdp.strategy, strategies), "Is read as `fsdp` is.");
   add(keys, "fsdp_config.offload_params fsdp_config.fsdp_offload_params", honoured, held_in(draft.fsdp.offload, flag()),
       "True offloads the parameters and the optimizer. False leaves that to the plan.");
   add(keys, "fsdp_config.activation_checkpointing fsdp_config.fsdp_activation_checkpointing", honoured,
@@ -168,7 +168,8 @@ void add_other_trainers_keys(Keys& keys, Draft& draft) {
       "Divides the default of `global_batch_size`, and multiplies a `context_parallel_size` of over 1.");
   add(keys, "dp_shard_size", honoured, held_in(draft.dp_shard_size, integer(1)),
       "Is accepted, with a notice. `sharding` decides.");
-  add(keys, "dp_replicate_size", honoured, held_in(draft.dp_replicate_size, integer(1)), "The same.");
+  add(keys, "dp_replicate_size", honoured, held_in(draft.dp_replicate_size, integer(1)),
+      "Is accepted, with a notice. `sharding` decides.");
 }
 
 void add_hardware_keys(Keys& keys, HardwareConfig& hardware) {

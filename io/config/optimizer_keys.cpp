@@ -76,7 +76,7 @@ void add_optimizer_keys(Keys& keys, Draft& draft) {
       "The rate of the embedding, the head and `lora_modules_to_save`, which then have no weight decay.");
   add(keys, "embedding_lr_scale", result,
       or_neutral(held_in(optimizer.embedding_lr_scale, number(positive)), "false 0"),
-      "The same, as a multiple of `learning_rate`.");
+      "`embedding_lr`, as a multiple of `learning_rate`.");
   add(keys, "loraplus_lr_ratio", result, or_neutral(held_in(optimizer.loraplus_lr_ratio, number(positive))),
       "LoRA+: multiplies the rate of the adapter's B matrices, and of any vectors that are trained.");
   add(keys, "adam_beta1", result, held_in(optimizer.beta1, number(below_one)), "Decay of AdamW's first moment.");

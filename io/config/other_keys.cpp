@@ -222,7 +222,7 @@ constexpr auto checked = std::to_array<Checked>({
      "refused."},
     {"model_quantization_config", check_stored_format,
      "MXFP4 weights are always expanded as they are loaded. Other values than `Mxfp4Config` are refused."},
-    {"model_quantization_config_kwargs", check_mxfp4_options, "The same."},
+    {"model_quantization_config_kwargs", check_mxfp4_options, "MXFP4 weights are always expanded as they are loaded."},
     {"bnb_config_kwargs", check_nf4_options,
      "4 bits are always NF4 with double quantisation. Options that ask for anything else are refused."},
 });

@@ -76,8 +76,7 @@ void add_preference_keys(Keys& keys, Draft& draft) {
       or_neutral(held_in(draft.config.data.preference, choice<Preference>({"dpo", "ipo", "orpo", "simpo", "kto"}))),
       "Trains on [preferences](preferences.md).");
   add_number("rl_beta dpo_beta", it.beta, positive, "The objective's beta, which is 0.1 if it is unset.");
-  add_number("orpo_alpha", draft.orpo_alpha, positive,
-             "The same, unless `rl_beta` is set. It weighs ORPO's odds ratio.");
+  add_number("orpo_alpha", draft.orpo_alpha, positive, "The weight of ORPO's odds ratio, unless `rl_beta` gives that.");
   const auto losses =
       choice<Loss>({"sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "apo_zero", "apo_down", "sft"});
   add(keys, "dpo_loss_type", Role::result, or_neutral(listed_in(it.losses, losses, "")),
@@ -92,7 +91,7 @@ void add_preference_keys(Keys& keys, Draft& draft) {
   add_number("cpo_alpha", it.cpo_alpha, not_negative,
              "The weight of SimPO's supervised term, which is 1 if it is unset.");
   add_number("kto_desirable_weight", it.desirable_weight, positive, "KTO's weight for good answers, or else 1.");
-  add_number("kto_undesirable_weight", it.undesirable_weight, positive, "The same for bad ones.");
+  add_number("kto_undesirable_weight", it.undesirable_weight, positive, "KTO's weight for bad answers, or else 1.");
 }
 
 void resolve_preference(Draft& draft, Reading& reading) {

@@ -84,11 +84,9 @@ constexpr auto shown =
 
 using Curves = std::map<std::string, std::vector<html::Point>>;  // by the metric's key
 
-// Also raises `last_step` to the last one that is recorded.
-Curves curves_of(const fs::path& folder, int64_t& last_step) {
+Curves curves_of(const fs::path& folder) {
   Curves series;
   for_metrics(folder, [&](const Json& line) {
-    last_step = std::max<int64_t>(last_step, line["step"]);
     for (const auto& [key, title] : shown)
       if (line.contains(key) && line[key].is_number()) series[key].push_back({line["step"], line[key]});
   });
@@ -96,7 +94,9 @@ Curves curves_of(const fs::path& folder, int64_t& last_step) {
 }
 
 std::string charts(const fs::path& folder, int64_t last_step, const std::vector<Mark>& marks) {
-  Curves series = curves_of(folder, last_step);
+  Curves series = curves_of(folder);
+  for (const auto& [key, points] : series)
+    last_step = std::max(last_step, static_cast<int64_t>(std::ranges::max(points, {}, &html::Point::step).step));
   std::string figures;
   for (const auto& [key, title] : shown)
     if (series.contains(key) || std::string_view(key).find("reward") == std::string_view::npos)
@@ -155,8 +155,7 @@ std::string several_runs(const std::vector<fs::path>& folders) {
     rows += row_of(cells, row == 0 ? "th" : "td");
   }
   std::vector<Curves> runs(folders.size());
-  int64_t last_step = 0;
-  std::ranges::transform(folders, runs.begin(), [&](const fs::path& it) { return curves_of(it, last_step); });
+  std::ranges::transform(folders, runs.begin(), curves_of);
   std::string figures;
   for (const auto& [key, title] : shown) {
     std::vector<html::Series> series;

@@ -1,63 +1,27 @@
 #include "launcher/submit/submit.h"
 
-#include <fmt/ranges.h>
-
 #include <boost/algorithm/string.hpp>
-#include <numeric>
-#include <set>
 
 #include "checkpoint/claim.h"
-#include "checkpoint/run_inputs.h"
 #include "checkpoint/run_rules.h"
-#include "checkpoint/start.h"
-#include "io/config/scalars.h"
 #include "io/data/prepared.h"
 #include "io/host.h"
 #include "io/hub/settings.h"
 #include "io/log.h"
 #include "io/run/run_state.h"
-#include "launcher/frozen_config.h"
 #include "launcher/growth/job_queue.h"
 #include "launcher/situation.h"
-#include "launcher/submit/job_files.h"
+#include "launcher/submit/draft.h"
 #include "launcher/submit/request.h"
 #include "launcher/supervisor/hosts.h"
 #include "launcher/sweep.h"
 #include "trainer/model/model_notices.h"
-#include "trainer/plan/advice.h"
-#include "trainer/plan/calibration.h"
-#include "trainer/plan/disk.h"
 #include "trainer/plan/machine.h"
-#include "trainer/plan/report.h"
 
 namespace ballast {
 namespace {
 
 constexpr int64_t login_node_threads = 2;
-constexpr double slow_disk_rate = 200e6;
-
-void check_groups(const Config& config, const std::vector<NodeGroup>& groups) {
-  int64_t nodes = 0;
-  int64_t ranks = 0;
-  for (const NodeGroup& group : groups) {
-    nodes += group.count;
-    ranks += group.count * group.gpus;
-  }
-  if (ranks > max_ranks)
-    throw InputError("{}: the job is past the limit of {} ranks. Check its nodes.", text_of(config.file), max_ranks);
-  if (nodes < config.launch.min_nodes)
-    throw InputError("{}: elastic.min_nodes is {}, and the job has {}. Lower it, or add nodes.", text_of(config.file),
-                     config.launch.min_nodes, nodes);
-}
-
-void warn_of_unnamed_gpus(const std::vector<NodeGroup>& groups) {
-  std::set<std::string> unnamed;
-  for (const NodeGroup& group : groups)
-    if (group.partition.empty() && group.constraint.empty() && group.gres.empty()) unnamed.insert(group.gpu);
-  if (unnamed.size() > 1)
-    log::warning("Slurm isn't told which nodes have {}. Give each group a partition, constraint or gres.",
-                 fmt::join(unnamed, " and "));
-}
 
 // Compute nodes are often offline, and too dear to tokenise on.
 std::optional<PreparedData> fetch_and_prepare(const Config& config, const Architecture& model, bool leaves_data) {
@@ -67,22 +31,6 @@ std::optional<PreparedData> fetch_and_prepare(const Config& config, const Archit
   log::info("{}", data.report);
   give_model_notices(model, config, sources, data.train);
   return data;
-}
-
-// The ranks check all of it, but only after the wait in the queue.
-void check_resumable(const Config& config, bool fresh, const std::optional<PreparedData>& data) {
-  checkpoint::check_inputs_are_safe(config, fresh, data ? data->files : FileChecksums());
-  const std::optional<checkpoint::Start> start = checkpoint::find_start(config, fresh);
-  if (!start) return;
-  checkpoint::RunInfo now = start->manifest.run;
-  for (const auto& [key, value] : result_settings(config)) now.settings[key] = value;
-  now.global_batch_size = *config.loop.global_batch_size;
-  if (data) {
-    now.data_fingerprint = data->fingerprint;
-    now.data_files = data->files;
-  }
-  checkpoint::require_same_run(config, *start, now, start->manifest.position.total_steps,
-                               fetch_model(config, hub::Parts::config).model);
 }
 
 void require_no_job(const fs::path& folder) {
@@ -130,84 +78,6 @@ std::string enqueue(const Config& config, const JobFiles& files, bool fresh) {
   return job.number;
 }
 
-// A job that has been planned, and found to fit.
-struct Draft {
-  Draft(Config given, bool fresh);
-
-  JobFiles files() const { return {config, groups, sizing, seconds_to_stop, exports, grows, profiles}; }
-
-  Config config;     // frozen
-  Config completed;  // with what the model settles
-  std::optional<Architecture> model;
-  std::vector<NodeGroup> groups;
-  Sizing sizing;
-  double seconds_to_stop = 0;
-  Environment exports{{"BALLAST_DEFAULTS", ""}};  // they are in the frozen config
-  bool grows = false;
-  bool profiles = false;
-  bool is_left_alone = false;  // it is a run of a sweep, and is complete or under way
-};
-
-bool may_grow(const Draft& draft, int64_t nodes) {
-  const Counts& smallest = draft.sizing.smallest;
-  if (!draft.config.launch.grow || draft.config.hardware.nodes.empty() ||
-      std::reduce(smallest.begin(), smallest.end()) == nodes)
-    return false;
-  const std::string obstacle = obstacle_to_growth(draft.config);
-  if (!obstacle.empty()) log::info("The run keeps to one job: {}.", obstacle);
-  return obstacle.empty();
-}
-
-void tell_of_fewer_nodes(const Draft& draft, int64_t nodes) {
-  const Sizing& sizing = draft.sizing;
-  if (draft.grows) {
-    log::info(
-        "It may start with as few as {} of its {} nodes, and takes the others as they come free, in further jobs. "
-        "elastic.min_nodes and elastic.grow set that. The run may outlive the job whose id is printed.",
-        std::reduce(sizing.smallest.begin(), sizing.smallest.end()), nodes);
-  } else if (sizing.fewest_nodes < nodes && draft.groups.size() > 1) {
-    log::info(
-        "It needs all {} nodes to start. If it loses some, it may go on with as few as {}. elastic.min_nodes sets "
-        "that.",
-        nodes, sizing.fewest_nodes);
-  } else if (sizing.fewest_nodes < nodes && !counts_tasks(draft.config)) {
-    log::info("It may start and go on with as few as {} of its {} nodes. elastic.min_nodes sets that.",
-              sizing.fewest_nodes, nodes);
-  } else if (sizing.fewest_nodes < nodes) {
-    log::info("It needs all {} nodes to start, as `slurm` counts its tasks. It may go on with as few as {}.", nodes,
-              sizing.fewest_nodes);
-  }
-  if (sizing.fewest_nodes > draft.config.launch.min_nodes)
-    log::info("It doesn't fit fewer than {} nodes: with fewer, it is requeued.", sizing.fewest_nodes);
-}
-
-Draft::Draft(Config given, bool fresh) : config(std::move(given)), groups(node_groups_of(config)) {
-  check_groups(config, groups);
-  Hardware hardware = settle_hardware(config, groups);
-  apply_calibration(read_calibration(), hardware);
-  checkpoint::check_run_folder(config.output_dir, fresh);
-  config = frozen_config(config, hardware.rank_count(), fresh);
-
-  completed = config;
-  model = describe_model(completed, fetch_model(config, hub::Parts::config));
-  const Job job(completed, *model, hardware);
-  const Plan plan = make_plan(job);
-  if (!plan.fits()) refuse_to_start(job, plan);
-  if (hardware.kind == DeviceKind::cuda && BALLAST_HAS_CUDA == 0)
-    throw InputError(
-        "{}: the job is for GPUs, and this is a CPU build of Ballast. Build it with BALLAST_BUILD=cuda, or set "
-        "`device: cpu` or `device: simulated`.",
-        text_of(config.file));
-  check_resumable(completed, fresh, {});
-  if (hardware.kind == DeviceKind::cuda) warn_of_unnamed_gpus(groups);
-  log::info("It fits {} ranks, with {} rows a step: {}", hardware.rank_count(), job.global_batch_size(),
-            describe_settings(job, plan));
-  sizing = size_job(job, plan, groups);
-  grows = may_grow(*this, std::ssize(hardware.node_memory));
-  tell_of_fewer_nodes(*this, std::ssize(hardware.node_memory));
-  seconds_to_stop = 2 * (plan.step_seconds + static_cast<double>(disk_needs(job, plan).each_bytes) / slow_disk_rate);
-}
-
 // The job finds all that it needs in this shell's caches, even at a site that passes no variables on to it.
 void keep_to_caches(Draft& draft) {
   const auto may_move_cache = [](const std::string& line) {
@@ -230,54 +100,6 @@ void drop_variables_of_false_options(const slurm::BatchScript& script) {
         unsetenv(("SBATCH_" + boost::to_upper_copy(boost::replace_all_copy(variable, "-", "_"))).c_str());
     }
   }
-}
-
-Config config_to_submit(const ConfigSource& source, bool fresh) {
-  Config config = checkpoint::load_run_config(source, ConfigUse::train, fresh);
-  use_caches_of(config);
-  return config;
-}
-
-// Whether the run in the draft's folder is complete, and the draft doesn't make it longer.
-bool is_done(const Draft& draft, const Situation& now) {
-  auto earlier = settings_of_run(draft.config.output_dir);
-  auto wanted = settings_in(to_yaml(draft.config), draft.config.file);
-  const std::string key = earlier["max_steps"] == "null" && wanted["max_steps"] == "null" ? "num_epochs" : "max_steps";
-  const std::optional<double> had = config::number_of(earlier[key]);
-  const std::optional<double> wants = config::number_of(wanted[key]);
-  return now.name == "completed" && had && wants && *wants <= *had;
-}
-
-std::vector<Draft> draft_sweep(const Arguments& arguments) {
-  const bool fresh = arguments.has("fresh");
-  const std::vector<Variant> variants = variants_of(arguments.texts("sweep"), arguments.texts("set"));
-  const auto source_of = [&](const Variant& variant) {
-    ConfigSource source = arguments.config_source();
-    source.overrides = source.overrides + variant.overrides;
-    return source;
-  };
-  ConfigSource first = source_of(variants.front());
-  first.is_quiet = true;
-  const fs::path folder = fs::absolute(load_config(first, ConfigUse::train).output_dir);
-  // A dry run leaves only its script there, which does no harm.
-  if (fs::exists(folder / "config.resolved.yaml") || checkpoint::newest_in(folder) ||
-      !RunState::read(folder).slurm_job.empty())
-    throw InputError("{} holds a run of its own. Give the sweep another output_dir.", text_of(folder));
-  std::vector<Draft> drafts;
-  for (const Variant& variant : variants) {
-    log::info("Planning {}", variant.name);
-    ConfigSource source = source_of(variant);
-    source.overrides.push_back("output_dir=" + config::write_string((folder / variant.name).native()));
-    Draft draft(config_to_submit(source, fresh), fresh);
-    if (!fresh && !arguments.has("dry-run") && holds_run(draft.config.output_dir)) {
-      if (const Situation now(draft.config.output_dir); now.is_active() || is_done(draft, now)) {
-        log::info("{} is {}, and is left as it is", variant.name, now.name);
-        draft.is_left_alone = true;
-      }
-    }
-    drafts.push_back(std::move(draft));
-  }
-  return drafts;
 }
 
 std::vector<Draft> draft_runs(const Arguments& arguments) {

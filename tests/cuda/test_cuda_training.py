@@ -170,7 +170,7 @@ def test_cudnn_is_not_tried_if_it_is_turned_off_or_would_eat_the_margin(tmp_path
 
 def test_generate_gives_the_answer_that_it_gives_on_the_cpu(tmp_path):
     job = Job(tmp_path, model_with_tokenizer(tmp_path / "model"), max_steps=1, **LORA)
-    words = ("generate", job.train().folder, "--prompt", "Ahoy", "--max-tokens", 2, "--json", "--device")
+    words = ("generate", job.train().folder, "--prompt", "Ahoy", "--max-tokens", 3, "--json", "--device")
     on_gpus = ballast(*words, "cuda", ranks=2, env=environment(["a100-40gb"] * 2))
     assert json.loads(on_gpus.stdout) == json.loads(ballast(*words, "cpu").stdout)
     broken = environment(wrong_products=1)

@@ -10,7 +10,18 @@ from safetensors.torch import load_file
 import nf4
 import oracle
 from families import FAMILIES, FULL, GEMMA4, MIXTURES_AND_HYBRIDS, SLIDING, YARN
-from jobs import DEVICE, LORA, OFFLOAD_ALL, SIMULATED, Job, ballast, model_with_tokenizer, random_sample, write_model
+from jobs import (
+    DEVICE,
+    LORA,
+    OFFLOAD_ALL,
+    SIMULATED,
+    Job,
+    ballast,
+    model_with_tokenizer,
+    random_sample,
+    write_lines,
+    write_model,
+)
 from parity import assert_same_training
 
 # Each two fill a row, so a step has the same samples whether they are packed or not.
@@ -42,14 +53,20 @@ def expected_of(job, family, model=None):
 
 
 def assert_same_answer(run, trained):
-    """The answer grows past the windows, and past the length at which LongRoPE changes its factors."""
-    words = ["--prompt", "Name a colour, now. ", "--raw", "--max-tokens", 9, "--json", "--device", DEVICE]
-    found = json.loads(ballast("generate", run.folder, *words).stdout)
-    ids = found["prompt_ids"]
-    for token in found["ids"]:
-        assert token == oracle.logits(trained, [{"input_ids": ids}])[-1].argmax()
-        ids = [*ids, token]
-    assert len(ids) > 24 or token == 1
+    """The answers grow past the windows, and past the length at which LongRoPE changes its factors.
+
+    The third takes the place in the cache that another has left.
+    """
+    prompts = [{"prompt": text} for text in ("Name a colour, now. ", "A", "And now, name another colour.")]
+    words = ["--prompts", write_lines(run.folder / "prompts.jsonl", prompts), "--batch-size", 2, "--raw", "--json"]
+    lines = ballast("generate", run.folder, *words, "--max-tokens", 9, "--device", DEVICE).stdout.split("\n")[:-1]
+    assert len(lines) == len(prompts)
+    for found in map(json.loads, lines):
+        ids = found["prompt_ids"]
+        for token in found["ids"]:
+            assert token == oracle.logits(trained, [{"input_ids": ids}])[-1].argmax()
+            ids = [*ids, token]
+        assert len(found["ids"]) == 9 or token == 1
 
 
 @pytest.mark.gpu
