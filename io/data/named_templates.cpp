@@ -57,11 +57,22 @@ constexpr std::string_view phi_35 =
 {%- endfor %}
 {{- '<|assistant|>\n' if add_generation_prompt else '' }})";
 
-// What Gemma 3's, Mistral's and Qwen's templates start with.
+// What Cohere's, Gemma 3's, Mistral's and Qwen's templates start with.
 constexpr std::string_view system_apart = R"({%- set has_system = messages[0].role == 'system' %}
 {%- set system = messages[0].content if has_system else '' %}
 {%- set turns = messages[1:] if has_system else messages %}
 )";
+
+constexpr std::string_view cohere =
+    R"({%- macro header(speaker) %}{{ '<|START_OF_TURN_TOKEN|><|' ~ speaker ~ '_TOKEN|>' }}{% endmacro %}
+{{- bos_token ~ (header('SYSTEM') ~ system ~ '<|END_OF_TURN_TOKEN|>' if has_system else '') }}
+{%- for turn in turns %}
+  {%- if turn.role != ['user', 'assistant'][loop.index0 % 2] %}
+    {{- raise_exception('After any system message, user and assistant must take turns.') }}
+  {%- endif %}
+  {{- header('USER' if turn.role == 'user' else 'CHATBOT') ~ turn.content.strip() ~ '<|END_OF_TURN_TOKEN|>' }}
+{%- endfor %}
+{{- header('CHATBOT') if add_generation_prompt else '' }})";
 
 constexpr std::string_view gemma3 = R"({{- bos_token }}
 {%- for turn in turns %}
@@ -297,6 +308,7 @@ std::string named_template(std::string_view name) {
   const std::map<std::string_view, std::vector<std::string_view>> parts_of{
       {"alpaca", {alpaca}},
       {"chatml", {chatml}},
+      {"cohere", {system_apart, cohere}},
       {"gemma", {gemma}},
       {"gemma3", {system_apart, gemma3}},
       {"gemma4", {gemma4_notation, gemma4}},

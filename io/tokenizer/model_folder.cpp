@@ -17,7 +17,7 @@
 namespace ballast::tokenizer {
 namespace {
 
-enum class Family { as_saved, llama, gemma, gpt2, gpt_neox, qwen2, qwen3_5 };
+enum class Family { as_saved, llama, gemma, gpt2, gpt_neox, qwen2, qwen3_5, cohere };
 
 // Rather than bytes.
 bool has_pieces(Family family) { return family == Family::llama || family == Family::gemma; }
@@ -91,12 +91,15 @@ Family choose_family(const Settings& model, const Settings& config) {
   if (name == "LlamaTokenizer") return Family::llama;
   if (name == "GemmaTokenizer" || (unnamed && is_one_of({"gemma", "gemma2", "gemma3", "gemma3_text"})))
     return Family::gemma;
-  if (name == "GPT2Tokenizer" || (unnamed && is_one_of({"gpt2", "gptj", "gpt_neo", "phi"}))) return Family::gpt2;
+  if (name == "GPT2Tokenizer" || name == "CodeGenTokenizer" ||
+      (unnamed && is_one_of({"gpt2", "gptj", "gpt_neo", "phi"})))
+    return Family::gpt2;
   if (name == "GPTNeoXTokenizer" || (unnamed && model_type == "gpt_neox")) return Family::gpt_neox;
   if (name == "Qwen2Tokenizer" || (unnamed && is_one_of({"qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"})))
     return Family::qwen2;
   if (name == "Qwen3_5Tokenizer" || (unnamed && is_one_of({"qwen3_5", "qwen3_5_text", "qwen3_5_moe"})))
     return Family::qwen3_5;
+  if (name == "CohereTokenizer" || (unnamed && model_type == "cohere2")) return Family::cohere;
   if (unnamed || name == "PreTrainedTokenizer" || name == "TokenizersBackend") return Family::as_saved;
   throw InputError(
       "{}: tokenizer_class {:?} isn't supported. To use tokenizer.json as it stands, set it to "
@@ -153,6 +156,9 @@ void rebuild_as_byte_level(Family family, const Settings& config, Description& d
                                           marks ? R"([\p{L}\p{M}])" : R"(\p{L})", marks ? R"(\p{M})" : "");
     const Json split{{"type", "Split"}, {"pattern", {{"Regex", words}}}, {"behavior", "Isolated"}, {"invert", false}};
     stages["pre_tokenizer"] = sequence("pretokenizers", {split, stages["pre_tokenizer"]});
+  } else if (family == Family::cohere) {
+    const Json digits{{"type", "Digits"}, {"individual_digits", true}};
+    stages["pre_tokenizer"] = sequence("pretokenizers", {digits, stages["pre_tokenizer"]});
   }
   description.model.options = {};
   replace_steps(stages.dump(), description);
@@ -190,6 +196,11 @@ std::map<std::string, std::string> tokens_of_class(Family family) {
             {"unk_token", "<unk>"},
             {"pad_token", "<pad>"},
             {"mask_token", "<mask>"}};
+  if (family == Family::cohere)
+    return {{"bos_token", "<BOS_TOKEN>"},  {"eos_token", "<|END_OF_TURN_TOKEN|>"},
+            {"unk_token", "<UNK>"},        {"sep_token", "<SEP>"},
+            {"pad_token", "<PAD>"},        {"cls_token", "<CLS>"},
+            {"mask_token", "<MASK_TOKEN>"}};
   std::map<std::string, std::string> tokens{{"eos_token", end}, {"unk_token", end}};
   tokens[is_qwen(family) ? "pad_token" : "bos_token"] = end;
   if (family == Family::gpt_neox) tokens["pad_token"] = "<|padding|>";

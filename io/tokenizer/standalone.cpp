@@ -124,7 +124,8 @@ void name_special_tokens(const Description& description, Json& config) {
 
 Json tokenizer_config(const Trained& trained, Json config) {
   const Json former_class = config.value("tokenizer_class", Json());
-  for (const char* pads_left : {"LlamaTokenizer", "LlamaTokenizerFast", "GemmaTokenizer", "GemmaTokenizerFast"})
+  for (const char* pads_left : {"LlamaTokenizer", "LlamaTokenizerFast", "GemmaTokenizer", "GemmaTokenizerFast",
+                                "CohereTokenizer", "CohereTokenizerFast"})
     if (former_class == pads_left) config.emplace("padding_side", "left");
   config["tokenizer_class"] = "PreTrainedTokenizerFast";
   config["model_input_names"] = {"input_ids", "attention_mask"};  // 4.56 adds token_type_ids, which generate() refuses

@@ -349,10 +349,19 @@ def test_named_templates_agree_with_the_originals(tmp_path, model, tokenizer, na
         assert ours == theirs
 
 
+def cohere_turn(speaker, text):
+    return f"<|START_OF_TURN_TOKEN|><|{speaker}_TOKEN|>{text}<|END_OF_TURN_TOKEN|>"
+
+
 @pytest.mark.parametrize(
     ("name", "text", "answers"),
     [
         ("mistral_v2v3", "<s>[INST] a[/INST] b</s>[INST] s\n\nc[/INST]", ["b</s>"]),
+        (
+            "cohere",
+            "<s>" + "".join(map(cohere_turn, ["SYSTEM", "USER", "CHATBOT", "USER"], "sabc")),
+            ["b<|END_OF_TURN_TOKEN|>"],
+        ),
         ("phi_3", "<s><|system|>\ns<|end|>\n" + PHI_TURNS + "<|assistant|>\n", ["b <|end|>"]),
         ("phi_35", "<|system|>\ns<|end|>\n" + PHI_TURNS, ["b <|end|>"]),
     ],

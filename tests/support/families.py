@@ -5,6 +5,7 @@ Every scalar is away from its default, and each window is shorter than the rows,
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 PADDED = {"pad_token_id": 7, "rms_norm_eps": 1e-2}
+LAYER_NORMS = {"pad_token_id": 7, "layer_norm_eps": 1e-2}
 WINDOWS = {"sliding_window": 7, "layer_types": [SLIDING, FULL, SLIDING]}
 GEMMA = PADDED | WINDOWS | {"query_pre_attn_scalar": 3}
 YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 4.0, "original_max_position_embeddings": 16}
@@ -68,5 +69,12 @@ FAMILIES = {
     "mistral3": MINISTRAL3 | {"inside": "mistral3"},
     "glm4": PADDED | {"family": "glm4", "head_dim": 16, "rope_parameters": {"rope_theta": 50.0}},
     "qwen2-windows": PADDED | WINDOWS | {"family": "qwen2", "use_sliding_window": True},
+    "seed_oss": PADDED
+    | {"family": "seed_oss", "attention_dropout": 0.0, "residual_dropout": 0.0}
+    | {"attention_bias": False, "attention_out_bias": True, "mlp_bias": True},
+    "cohere2": LAYER_NORMS
+    | WINDOWS
+    | {"family": "cohere2", "logit_scale": 0.6, "rope_parameters": {"rope_theta": 50.0}},
+    "phi": LAYER_NORMS | {"family": "phi", "partial_rotary_factor": 0.4, "rope_parameters": {"rope_theta": 50.0}},
 }
 FAMILIES |= MIXTURES_AND_HYBRIDS

@@ -74,6 +74,10 @@ FOLDERS = {
     "gpt-oss": ("mistral-nemo", "gpt_oss", LISTED | {"tokenizer_class": "PreTrainedTokenizerFast"}, {}),
     "gemma-4": ("yi", "gemma4", {"tokenizer_class": "GemmaTokenizer", "extra_special_tokens": ["<x>"]}, {}),
     "gemma-4-unnamed": ("llama-2", "gemma4", LISTED, {}),
+    "phi-2": ("llama-3", "phi", LISTED | {"tokenizer_class": "CodeGenTokenizer"}, {}),
+    "command-r": ("llama-3", "cohere2", LISTED | {"tokenizer_class": "CohereTokenizer", "unk_token": None}, {}),
+    "command-r-unnamed": ("awkward-tokens", "cohere2", LISTED | {"add_prefix_space": True}, {}),
+    "seed-oss": ("qwen", "seed_oss", LISTED | {"eos_token": "</s>"}, {}),
     "gpt-j": ("qwen", "gptj", {"add_prefix_space": True, "extra_special_tokens": {"a_token": "<x>"}}, {}),
     "gpt-neox": ("llama-3", "gpt_neox", {"tokenizer_class": "GPTNeoXTokenizer", "added_tokens_decoder": {}}, {}),
     "llama-2-pieces": (None, "llama", LLAMA | {"add_bos_token": True}, {"tokenizer.model": sentencepiece_model}),
@@ -82,6 +86,7 @@ FOLDERS = {
     "mistral-pieces": (None, "mistral", LLAMA | RENAMED, {"tokenizer.model": sentencepiece_model}),
     "only-pieces": (None, "llama", None, {"tokenizer.model": YI_PIECES}),
     "gpt-j-merges": (None, "gptj", {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True}, MERGES),
+    "phi-merges": (None, "phi", {"tokenizer_class": "CodeGenTokenizer", "add_bos_token": True}, MERGES),
     "qwen2-merges": (None, "qwen2", QWEN, MERGES),
 }
 

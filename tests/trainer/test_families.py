@@ -118,6 +118,12 @@ OLD_SPELLINGS = {
     | {"partial_rotary_factor": ..., "original_max_position_embeddings": 4},
     "smollm3": OLDER | {"no_rope_layers": [0, 1, 1]},
     "ministral": {"model_type": "mistral"},
+    "cohere2": OLDER
+    | dict.fromkeys(["logit_scale", "tie_word_embeddings", "pad_token_id", "layer_norm_eps"], ...)
+    | {"rope_theta": 70.0, "sliding_window_pattern": 2, "layer_switch": 2, "rotary_pct": 1.0}
+    | {"position_embedding_type": "rope_gptj", "order_of_interleaved_layers": "local_attn_first"}
+    | dict.fromkeys(["use_embedding_sharing", "use_gated_activation", "use_parallel_block"], True),
+    "phi": OLDER | {"rope_theta": 70.0, "partial_rotary_factor": 0.6, "hidden_act": ..., "layer_norm_eps": ...},
 }
 
 
@@ -185,6 +191,12 @@ def test_plan_warns_of_a_family_that_overflows_on_a_v100_and_its_remedy_plans(tm
         ("olmo3", {"layer_types": [FULL]}, "layer_types fewer"),
         ("phi3", {"resid_pdrop": 0.1}, "resid_pdrop model_config"),
         ("phi3-longrope", {"head_dim": 16}, "short_factor 6"),
+        ("phi", {"resid_pdrop": 0.1}, "resid_pdrop model_config"),
+        ("phi", {"qk_layernorm": True}, "qk_layernorm"),
+        ("seed_oss", {"residual_dropout": ...}, "residual_dropout model_config"),
+        ("seed_oss", {"attention_dropout": ...}, "attention_dropout model_config"),
+        ("cohere2", {"use_parallel_block": False}, "use_parallel_block"),
+        ("cohere2", {"sliding_window": None}, "sliding_window"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("mistral3", {"text_config": {"model_type": "mistral4"}}, "text_config.model_type"),
     ],

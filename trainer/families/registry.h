@@ -5,6 +5,7 @@
 // Each is a config's model_type, and the name of the function in this folder that reads such a config.
 // clang-format off
 #define BALLAST_FAMILIES(FAMILY) \
+  FAMILY(cohere2) \
   FAMILY(gemma2) \
   FAMILY(gemma3) \
   FAMILY(gemma3_text) \
@@ -26,6 +27,7 @@
   FAMILY(mixtral) \
   FAMILY(olmo2) \
   FAMILY(olmo3) \
+  FAMILY(phi) \
   FAMILY(phi3) \
   FAMILY(qwen2) \
   FAMILY(qwen3) \
@@ -35,6 +37,7 @@
   FAMILY(qwen3_5_text) \
   FAMILY(qwen3_moe) \
   FAMILY(qwen3_next) \
+  FAMILY(seed_oss) \
   FAMILY(smollm3)
 // clang-format on
 
