@@ -108,6 +108,9 @@ constexpr auto harmless = std::to_array<Harmless>({
      "dpo_generate_during_eval",
      "The reference is always scored once, before training, and pairs are never padded."},
     {top, "peft_layers_pattern loraplus_lr_embedding", "Ballast knows the blocks, and puts no LoRA on an embedding."},
+    {top, "eta_min", "Axolotl ignores it too. `cosine_min_lr_ratio` sets the lowest learning rate."},
+    {top, "torch_dtype", "Axolotl ignores it too. `bf16` and `fp16` set the precision."},
+    {top, "test_value", "Axolotl ignores it too."},
     {top, "strict", "Keys are always checked."},
     {dataset, "trust_remote_code preprocess_shards", "Ballast reads the file itself."},
 });

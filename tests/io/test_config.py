@@ -34,6 +34,19 @@ def test_the_manual_lists_the_keys():
     assert MANUAL.read_text() == current, f"docs/config.md is out of date. Regenerate it with: {remedy}"
 
 
+def test_keys_that_axolotl_ignores_change_nothing_but_misspelt_keys_are_errors(tmp_path):
+    def load(lines):
+        (tmp_path / "job.yaml").write_text("base_model: org/model\ndatasets: [{path: a.jsonl}]\n" + lines)
+        return load_config(tmp_path / "job.yaml")
+
+    ignored = load("eta_min: 7e-7\ntorch_dtype: float16\ntest_value: true\n")
+    assert ignored.returncode == 0 and ignored.stdout == load("").stdout
+    assert "no effect here: eta_min, torch_dtype, test_value." in ignored.stderr
+    for key in ("context_parapllel_size", "adam_eps"):
+        refused = load(f"{key}: 2\n")
+        assert refused.returncode != 0 and f"{key}: is not a key" in refused.stderr
+
+
 def test_every_recipe_loads():
     paths = sorted((places.ROOT / "configs/recipes").glob("*.yaml"))
     assert paths
