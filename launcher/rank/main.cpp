@@ -31,6 +31,20 @@ void note_signal(int number) {
   stop_signal.compare_exchange_strong(none, number);
 }
 
+// LibTorch's destructors take a fifth of a second to unregister its operators one by one. Exit handlers run in the
+// reverse of their order here, so this one ends the process after all that the program has set up is gone, and before
+// those.
+[[gnu::constructor(101)]] void skip_teardown_of_libraries() {
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)  // which report at the very end
+  on_exit(
+      [](int status, void* /*unused*/) {
+        std::fflush(nullptr);
+        std::_Exit(status);
+      },
+      nullptr);
+#endif
+}
+
 ExitStatus conclude(ExitStatus status, const std::string& error, bool is_shared) {
   if (!error.empty()) log::write(log::Level::error, error);
   if (supervision) reports::send(0, reports::Result{status, error, is_shared, activity.step});

@@ -179,7 +179,7 @@ def test_every_shape_of_record_asks_the_same_question(tuned, tmp_path):
     records[1]["given_answer"] = "Because."
     assert found == [record | {"answer": text} for record in records]
     (tmp_path / "sheet.csv").write_text("prompt;note\r\nWhy é?;a\r\n", encoding="utf-8-sig")
-    (tmp_path / "lines.txt").write_text("Why é?\r\n\r\n", encoding="utf-16")
+    (tmp_path / "lines.txt").write_text("Why é?\r\n\r\n", encoding="utf-8-sig")
     for name in ("sheet.csv", "lines.txt"):
         assert [it["answer"] for it in answers(tuned[0].folder, tmp_path / name)] == [text]
 

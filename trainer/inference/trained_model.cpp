@@ -167,7 +167,7 @@ void TrainedModel::open_result(const ModelChoice& choice) {
 }
 
 void TrainedModel::open_config(const ModelChoice& choice) {
-  config_ = load_config({.file = choice.path, .overrides = choice.overrides, .is_quiet = true, .retune = true},
+  config_ = load_config({.file = choice.path, .overrides = choice.overrides, .retune = true, .is_quiet = true},
                         ConfigUse::plan);
   config_.hardware.nodes.clear();
   if (!choice.base_model.empty()) config_.base_model = choice.base_model;
