@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/format.h"
+#include "checkpoint/run_folder.h"
 #include "io/config/stored.h"
 #include "io/json.h"
 #include "io/log.h"
@@ -62,8 +64,17 @@ std::string losses_section(const Reader& reader) {
   const RunPosition& position = reader.manifest().position;
   std::map<std::string, std::pair<double, int64_t>> last;
   if (position.eval_loss) last["eval_loss"] = {*position.eval_loss, position.step};
-  for_metrics(reader.folder() / "..", [&](const Json& line) {
-    if (line["step"] > position.step) return;
+  // A checkpoint that was copied into another run's folder mustn't take that run's losses.
+  const fs::path folder = reader.folder() / "..";
+  const bool is_at_home = std::ranges::all_of(list_checkpoints(folder), [&](const fs::path& other) {
+    try {
+      return read_index(other).manifest.run.id == reader.manifest().run.id;
+    } catch (const InputError&) {
+      return true;
+    }
+  });
+  for_metrics(folder, [&](const Json& line) {
+    if (!is_at_home || line["step"] > position.step) return;
     for (const auto& [key, value] : line.items())
       if (key.ends_with("loss") && value.is_number()) last[key] = {value.get<double>(), line["step"].get<int64_t>()};
   });

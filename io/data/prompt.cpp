@@ -4,6 +4,7 @@
 
 #include "io/data/chat_format.h"
 #include "io/data/conversation.h"
+#include "io/data/form.h"
 #include "io/data/preference_format.h"
 #include "io/data/source.h"
 #include "io/data/white_space.h"
@@ -14,6 +15,12 @@ namespace ballast {
 namespace {
 
 using Type = DatasetConfig::Type;
+
+// A table's cell holds a list of turns as JSON.
+bool holds_turns(const Json& value) {
+  const Json turns = value.is_string() ? Json::parse(value.get<std::string>(), nullptr, false) : value;
+  return value.is_array() || (turns.is_array() && !turns.empty() && turns[0].contains("role"));
+}
 
 class PromptEncoder {
  public:
@@ -44,6 +51,11 @@ class PromptEncoder {
   EncodedSample operator()(Json record) const {
     Account account;
     Fields fields(record, account);
+    if (preference_ && (record.contains("chosen") || record.contains("completion"))) {
+      // A record of the training data has its prompt where the data set's type says.
+      std::vector<int32_t> ids = encoded(preference_->read(fields, account).prompt, true);
+      return {.ids = std::move(ids), .account = std::move(account)};
+    }
     const std::string turns = key_of_turns(record);
     EncodedSample sample;
     if (!turns.empty()) {
@@ -53,6 +65,7 @@ class PromptEncoder {
     } else {
       sample.ids = of_text(fields, account);
     }
+    if (turns.empty()) fields.report_others();
     sample.account = std::move(account);
     return sample;
   }
@@ -71,14 +84,15 @@ class PromptEncoder {
   std::string key_of_turns(const Json& record) const {
     for (const std::string& key :
          std::array<std::string, 4>{dataset_.field_messages, "messages", "conversations", "prompt"})
-      if (record.contains(key) && (key == "prompt" ? record[key].is_array() : holds_something(record[key]))) return key;
+      if (record.contains(key) && (key == "prompt" ? holds_turns(record[key]) : holds_something(record[key])))
+        return key;
     return "";
   }
 
   std::string take_text(Fields& record, Account& account) const {
     const PromptFormat& own = dataset_.prompt;
-    for (const std::string& key : std::array<std::string, 7>{own.field_instruction, own.field_prompt, "prompt",
-                                                             "instruction", "question", dataset_.field, "text"}) {
+    for (const std::string& key : std::array<std::string, 7>{own.field_instruction, own.field_prompt, dataset_.field,
+                                                             "prompt", "instruction", "question", "text"}) {
       Json* field = key.empty() ? nullptr : record.take(key);
       if (field == nullptr || field->is_null()) continue;
       std::string text = text_in(*field, key, account);
@@ -115,10 +129,11 @@ class PromptEncoder {
                                : DatasetConfig{.type = key == "conversations" ? Type::sharegpt : Type::chat_template,
                                                .field_messages = key};
     // The settings that name fields must fit the training data, and needn't fit a question.
+    layout.drop_system_message = dataset_.drop_system_message;
     Account unheeded;
     Conversation conversation = read_conversation(record, layout, Roles(layout, *chat_), unheeded);
     if (!conversation.messages.empty() && conversation.messages.back()["role"] == "assistant") {
-      account.remark("The model answers in place of the last turn, which is the assistant's,");
+      account.remark("The model's answer takes the place of the assistant's last turn");
       conversation.messages.erase(conversation.messages.size() - 1);
     }
     if (conversation.messages.empty())
@@ -129,12 +144,16 @@ class PromptEncoder {
   std::vector<int32_t> of_text(Fields& record, Account& account) const {
     std::string text = take_text(record, account);
     if (const std::string input = take_optional(record, "input", account); !input.empty()) text += "\n\n" + input;
-    const std::string system = take_optional(record, "system", account);
+    const std::string system = take_optional(record, either(dataset_.field_system, "system"), account);
     if (!chat_) {
-      if (!system.empty()) account.remark("The prompt has no place for the field `system`");
+      if (!system.empty()) account.remark("The prompt leaves out the system field");
       return encoded(preference_ ? preference_->prompt_for(text) : text, true);
     }
     Conversation conversation{.messages = Json::array({{{"role", "user"}, {"content", text}}})};
+    if (Json* tools = record.take(dataset_.field_tools); tools != nullptr && holds_something(*tools)) {
+      unpack(*tools, dataset_.field_tools);
+      conversation.tools = std::move(*tools);
+    }
     add_default_system(conversation, system);
     return rendered(std::move(conversation));
   }
@@ -145,12 +164,14 @@ class PromptEncoder {
     Json copy = record;
     Account account;
     Fields fields(copy, account);
-    record[own.field_instruction.empty() ? "instruction" : own.field_instruction] = take_text(fields, account);
+    const std::string text = take_text(fields, account);
+    // The question isn't also the system prompt or the input, even if the format reads one of those from `prompt`.
+    const std::string instruction = either(own.field_instruction, "instruction");
+    if (!record.contains(instruction)) record.erase("prompt");
+    record[instruction] = text;
     const char* usual_output = dataset_.type == Type::dolly ? "response" : "output";
     record[own.field_output.empty() ? usual_output : own.field_output] = "";
-    if (dataset_.type != Type::custom && !take_optional(fields, "system", account).empty())
-      account.remark("The prompt has no place for the field `system`");
-    return {.ids = instructions_(std::move(record)).ids, .account = std::move(account)};
+    return instructions_(std::move(record));
   }
 
   PromptStyle style_;
@@ -190,8 +211,7 @@ Encoder prompt_encoder(const PromptStyle& style, const DataConfig& data, const f
 
 std::vector<Prompt> read_prompts(const fs::path& path, const Encoder& encode) {
   if (std::error_code absent; !fs::is_regular_file(path, absent))
-    throw InputError("--prompts {}: there is no such file. Name a file of JSON Lines, CSV, Parquet or text.",
-                     text_of(path));
+    throw InputError("--prompts {} isn't a plain file. Name one of JSON Lines, CSV, Parquet or text.", text_of(path));
   // With this type no cell of a table is parsed, and a .txt file is lines of text.
   const Source source =
       find_source({.path = fs::absolute(path), .type = Type::completion}, "train", hub::Lookup::cached);

@@ -94,8 +94,8 @@ TEST_F(Consolidation, Row21AnAdapterHasEveryTensorInFullFromACopiedFolder) {
   fs::copy(save(manifest), folder / "copy", fs::copy_options::recursive);
   fs::remove_all(base);
   consolidate({folder / "copy", out});
-  EXPECT_THAT(toy::names_in(out), ElementsAre("adapter_config.json", "adapter_model.safetensors", "ballast.json",
-                                              "chat_template.jinja", "tokenizer.json"));
+  EXPECT_THAT(toy::names_in(out), ElementsAre("README.md", "adapter_config.json", "adapter_model.safetensors",
+                                              "ballast.json", "chat_template.jinja", "tokenizer.json"));
   EXPECT_THAT(read_bytes(out / "adapter_config.json"), AllOf(HasSubstr("\"r\": 3,"), HasSubstr("\"lora_alpha\": 6,")));
   for (const fs::path& adapter : {out, folder / "copy/adapter"}) {
     const WeightFiles files = WeightFiles::of_file(adapter / "adapter_model.safetensors");

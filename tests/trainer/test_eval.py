@@ -110,6 +110,8 @@ def test_preference_data_gives_the_loss_of_its_preferred_answers(tmp_path):
     assert last["eval_loss"] == pytest.approx((5 * last["eval_a_loss"] + 2 * last["eval_b_loss"]) / 7)
     plain = "datasets=[{path: a, type: {field_instruction: prompt, field_output: chosen, format: '{instruction}'}}]"
     as_supervised = ["--set", "rl=null", "--set", plain, "--set", "test_datasets=[]", "--data", files[0]["path"]]
+    asked = ballast("generate", run.folder, "--prompts", files[1]["path"], "--max-tokens", 1, "--raw", "--json").stdout
+    assert len(json.loads(asked.split("\n")[0])["prompt_ids"]) == len("Say 0:")
     assert evaluate(run.folder, ranks=2)["a"] == pytest.approx(evaluate(run.folder, *as_supervised)["a"], rel=1e-5)
 
 
@@ -122,6 +124,14 @@ def test_it_says_what_is_missing(tmp_path):
     assert "doesn't say what format" in ballast("eval", *words, status=2).stderr
     found = evaluate(*words, "--set", "datasets=[{path: any}]")
     assert_matches(found, oracle.load(tmp_path / "model"), {"data": job.samples})
+    assert (
+        "--set can't change the model"
+        in ballast("eval", *words, "--set", "model_config={rms_norm_eps: 0.5}", status=2).stderr
+    )
+    (tmp_path / "splits").mkdir()
+    for name, count in (("train", 9), ("test", 5)):
+        write_lines(tmp_path / f"splits/{name}.jsonl", job.samples[:count])
+    assert evaluate(job.config(), "--data", tmp_path / "splits")["splits"]["samples"] == 5
 
 
 def test_a_result_has_a_card_and_the_settings_that_are_not_the_cluster_s(tmp_path):

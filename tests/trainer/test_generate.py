@@ -171,6 +171,7 @@ def test_every_shape_of_record_asks_the_same_question(tuned, tmp_path):
         {"prompt": "Why é?", "big": [2**70]},
         {"Question": "Why é?", "answer": "Because."},
         {"prompt": [user]},
+        {"prompt": json.dumps([user])},
         {"messages": [user, {"role": "assistant", "content": "Because."}]},
         {"conversations": [{"from": "human", "value": "Why é?"}]},
     ]
@@ -221,11 +222,15 @@ def test_an_interrupted_file_of_answers_goes_on_where_it_stopped(tuned, tmp_path
         ({"prompt": "b"}, ["--raw", "--system", "a"], "no place for a system prompt", 2),
         ({"prompt": "b"}, ["--top-p", "1.5"], "--top-p must be a number above 0", 2),
         ({"prompt": "b"}, ["-o", "prompts.jsonl"], "that is the file of prompts", 2),
+        ({"prompt": "b"}, ["-o", "folder/"], "isn't a plain file", 2),
+        ({"prompt": "b"}, ["-o", "mine.partial"], "isn't a .jsonl file", 2),
+        ({"prompt": "b"}, ["-o", "mine"], "mine.partial is in the way", 2),
         ({"prompt": "b"}, ["--set", "device_memory=1MiB", "--device", "simulated"], "doesn't fit here", 3),
     ],
 )
 def test_bad_prompts_are_refused_before_any_is_answered(tuned, tmp_path, monkeypatch, second, options, message, status):
     monkeypatch.chdir(tmp_path)
     write_lines("prompts.jsonl", [{"prompt": "a"}, second])
+    write_lines("mine.partial", [{}])
     done = ballast("generate", tuned[0].folder, "--prompts", "prompts.jsonl", *options, status=status)
     assert message in done.stderr and not done.stdout

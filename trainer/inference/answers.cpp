@@ -42,7 +42,7 @@ Answers::Answers(const std::vector<Prompt>& prompts, std::vector<uint64_t> keys,
   if (std::ranges::any_of(prompts, [](const Prompt& it) { return it.record.contains("answer"); }))
     log::info("Where a record already has an `answer`, that is kept as `given_answer`.");
   if (file.empty()) return;
-  if (fs::exists(file) && !fs::is_regular_file(file))
+  if (!file.has_filename() || (fs::exists(file) && !fs::is_regular_file(file)))
     throw InputError("-o {} isn't a plain file. Name another, or leave -o out to print the answers.", text_of(file));
   file_ = fs::weakly_canonical(fs::absolute(file));
   make_folders(file_.parent_path());
@@ -57,6 +57,10 @@ void Answers::read_partial() {
     const Json line = Json::parse(text, nullptr, false);  // a kill may have cut the last one short
     if (line.contains("key") && line.contains("ids")) known[line["key"]] = line["ids"].get<std::vector<int32_t>>();
   }
+  // Ballast writes a line break before each answer, so its own file starts with one.
+  if (partial_->size() > 0 && MappedFile(partial_->path()).bytes().front() != std::byte{'\n'})
+    throw InputError("{} is in the way, and isn't Ballast's. Move it, or give -o another name.",
+                     text_of(partial_->path()));
   int64_t found = 0;
   for (size_t number = 0; number < keys_.size(); ++number) {
     if (!known.contains(keys_[number])) continue;

@@ -1,8 +1,11 @@
 #include "trainer/inference/evaluate.h"
 
+#include <fmt/ranges.h>
+
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "io/data/source.h"
 #include "io/log.h"
 #include "io/progress.h"
 #include "io/text_table.h"
@@ -48,6 +51,14 @@ std::vector<EvaluationSet> sets_of_files(Config config, const TrainedModel& mode
   sets.reserve(files.size());
   for (const std::string& name : short_names(datasets)) {
     data.datasets = {datasets[sets.size()]};
+    // Of a folder or a data set on the hub, it is the test split that is meant, as in test_datasets.
+    if (std::error_code absent; !fs::is_regular_file(data.datasets[0].path, absent)) {
+      const Source source = find_source(data.datasets[0], "test", lookup);
+      data.datasets[0].path = source.parts.at(0).files.at(0).path.parent_path();
+      for (const DataFile& file : source.parts.at(0).files)
+        data.datasets[0].data_files.push_back(fs::absolute(file.path));
+      log::info("{} is read from {}", name, fmt::join(data.datasets[0].data_files, ", "));
+    }
     const PreparedData prepared = prepare_data(config, model.files(), vocab_size, lookup);
     log::info("{}: {}", name, prepared.report.substr(0, prepared.report.rfind("\nTraining: ")));
     sets.push_back({name, prepared.train});

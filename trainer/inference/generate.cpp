@@ -23,6 +23,13 @@ std::vector<Prompt> prompts_of(const GenerationRequest& request, const TrainedMo
                                         read_architecture(model.files(), 1).vocab_size());
   if (std::error_code absent; fs::equivalent(request.prompts, request.output, absent))
     throw InputError("-o {}: that is the file of prompts. Name another.", text_of(request.output));
+  for (const auto* datasets : {&model.config().data.datasets, &model.config().data.test_datasets})
+    for (std::error_code absent; const DatasetConfig& dataset : *datasets)
+      if (fs::equivalent(dataset.path, request.output, absent))
+        throw InputError("-o {}: that is the run's data. Name another.", text_of(request.output));
+  if (std::error_code absent; request.output.extension() != ".jsonl" && fs::is_regular_file(request.output, absent) &&
+                              !fs::is_empty(request.output, absent))
+    throw InputError("-o {} exists, and isn't a .jsonl file. Name another, or remove it.", text_of(request.output));
   if (request.prompt.empty()) return read_prompts(request.prompts, encode);
   const Json record{{"prompt", request.prompt}};
   std::vector<int32_t> ids = encode(record).ids;

@@ -44,15 +44,17 @@ fs::path choose(const fs::path& path) {
   return best != nullptr ? best->path : newest->checkpoint;
 }
 
-// A result of release 0.1.0 holds no settings, but those of a final/ may still lie beside it. Any other program's
-// result has the defaults.
-Config settings_of_result(const fs::path& folder, const Json& origin) {
+// A result of release 0.1.0 holds no settings, but those of a final/ may still lie beside it, and then `origin` gets
+// the base model's fingerprint too. Any other program's result has the defaults.
+Config settings_of_result(const fs::path& folder, Json& origin) {
   if (is_present(folder / checkpoint::settings_file))
     return load_stored_config(folder / checkpoint::settings_file,
                               origin.value("rules", Json()) == 1 ? Rules::first_release : Rules::current);
   const std::optional<checkpoint::Start> run = origin.empty() ? std::nullopt : checkpoint::newest_in(folder / "..");
-  if (run && origin.value("run_id", Json()) == run->manifest.run.id)
+  if (run && origin.value("run_id", Json()) == run->manifest.run.id) {
+    origin["base_fingerprint"] = run->manifest.run.base_fingerprint;
     return load_stored_config(run->checkpoint / "config.yaml", run->manifest.run.rules);
+  }
   return {.file = folder, .base_model = folder};
 }
 
@@ -89,6 +91,9 @@ TrainedModel::TrainedModel(const ModelChoice& choice) {
   if (choice.is_base) config_.quantization = Quantization::none;
   Fingerprint identity;
   identity.add(identity_).add(choice.is_base).add(static_cast<int64_t>(config_.quantization));
+  identity.add(config_.model_overrides).add(config_.precision ? static_cast<int64_t>(*config_.precision) : -1);
+  for (const auto& [name, contents] : read_model_files(files_)) identity.add(contents);
+  if (!sources_.adapter.empty()) identity.add_contents(sources_.adapter / "adapter_config.json");
   if (!sources_.model.empty()) identity.add(WeightFiles::of_model(sources_.model).fingerprint());
   if (!sources_.adapter.empty()) identity.add_contents(adapter_weights_file(sources_.adapter));
   identity_ = identity.hex();
@@ -104,7 +109,17 @@ void TrainedModel::adopt(Config stored, const ModelChoice& choice) {
   if (choice.overrides.empty()) return;
   const fs::path copy = scratch_->path() / "config.yaml";
   File::create(copy).write(to_yaml(config_));
+  const auto of_model = [](const Config& it) {
+    return std::tie(it.base_model, it.revision_of_model, it.lora, it.quantization, it.model_overrides,
+                    it.unfrozen_parameters, it.rounds_vocabulary, it.data.tokens);
+  };
+  const Config before = load_stored_config(copy, stored.data.rules);
   config_ = load_stored_config(copy, stored.data.rules, choice.overrides);
+  if (of_model(config_) != of_model(before))
+    throw InputError(
+        "--set can't change the model, the adapter or the tokens of {}. To try such a change, give a config with it, "
+        "and with that result as its base_model or lora_model_dir.",
+        text_of(choice.path));
   config_.file = std::move(stored.file);
 }
 
@@ -123,6 +138,8 @@ void TrainedModel::open_checkpoint(const ModelChoice& choice) {
   if (choice.is_base || !config_.lora) config_.lora = LoraConfig();
   if (choice.is_base || run.adapter || run.is_partial)
     sources_.model = checkpoint::find_base_model(*reader_, choice.base_model);
+  if (sources_.model.empty() && !choice.base_model.empty())
+    log::info("The weights of --base-model aren't needed, as the checkpoint has them all.");
 }
 
 void TrainedModel::locate_base(const ModelChoice& choice, const Json& origin) {
@@ -136,6 +153,8 @@ void TrainedModel::locate_base(const ModelChoice& choice, const Json& origin) {
   const std::string revision = peft.empty() ? config_.revision_of_model : text_in(peft, "revision");
   sources_.model = hub::model_folder(base, base == named ? revision : "", hub::Parts::weights);
   const std::string trained_on = text_in(origin, "base_fingerprint");
+  if (trained_on.empty() && !choice.base_model.empty())
+    log::warning("{} doesn't record its base model's weights, so --base-model can't be checked.", text_of(choice.path));
   if (!trained_on.empty() && trained_on != WeightFiles::of_model(sources_.model).fingerprint())
     throw InputError("{} doesn't have the weights that {} was trained on. Give that model with --base-model.", base,
                      text_of(choice.path));
@@ -144,7 +163,7 @@ void TrainedModel::locate_base(const ModelChoice& choice, const Json& origin) {
 void TrainedModel::open_result(const ModelChoice& choice) {
   const fs::path folder = fs::absolute(choice.path);
   const fs::path origin_file = folder / checkpoint::origin_file;
-  const Json origin = is_present(origin_file) ? read_json_object(origin_file) : Json::object();
+  Json origin = is_present(origin_file) ? read_json_object(origin_file) : Json::object();
   adopt(settings_of_result(folder, origin), choice);
   data_fingerprint_ = text_in(origin, "data_fingerprint");
   identity_ = origin.empty() ? text_of(folder) : origin.dump();
