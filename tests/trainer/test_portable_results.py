@@ -303,6 +303,7 @@ def test_both_releases_read_the_same(older, newer, name):
 def test_a_result_has_one_template_and_only_true_files(results, name):
     folder = results[name].folder
     texts = {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    del texts[Path("training.yaml")]  # which records the config's template, and which no loader reads
     assert sum(b"{% for m in messages %}" in text or b"{% for message" in text for text in texts.values()) == 1
     for file in {Path("config.json"), Path("tokenizer_config.json")} & set(texts):
         assert b"gone" not in texts[file]

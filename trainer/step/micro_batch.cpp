@@ -94,9 +94,9 @@ std::vector<MicroBatch> TokenFeed::send(std::span<const PlacedRow> rows, int64_t
   return wave;
 }
 
+// The staging memory is free, because the last pass's logits have been read.
 MicroBatch TokenFeed::send(std::span<const Unfinished> samples, bool only_last) {
   using enum Arrays::Name;
-  device_.synchronize(sent_);
   std::vector<int32_t> edges{0};
   CacheUse cache{.continues = only_last};
   for (const Unfinished& sample : samples) {
@@ -114,7 +114,6 @@ MicroBatch TokenFeed::send(std::span<const Unfinished> samples, bool only_last) 
     arrays.append(labelled, arrays.size(ids) - 1);
   }
   MicroBatch batch = arrays.send(edges);
-  sent_ = device_.record(Stream::compute);
   cache.places = batch.tokens.dropout_keys;  // generation has no dropout, so that array was free for them
   batch.tokens.cache = std::move(cache);
   batch.tokens.row_edges = std::move(edges);
