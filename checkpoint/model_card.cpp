@@ -114,7 +114,9 @@ void describe_result(const Reader& reader, bool is_merged, const fs::path& folde
   card += settings_section(run);
   if (config) {
     card += fmt::format("\n[{0}]({0}) has all the settings.\n", settings_file);
-    File::create(folder / settings_file).write(to_yaml(without_machines(*config)));
+    Config portable = without_machines(*config);
+    portable.output_dir = Config().output_dir;  // so that training with these settings doesn't write into the old run
+    File::create(folder / settings_file).write(to_yaml(portable));
   }
   File::create(folder / card_file).write(card + losses_section(reader));
 }
