@@ -15,7 +15,9 @@ struct Start {
 // Returns the newest checkpoint whose files are all there.
 std::optional<Start> newest_in(const fs::path& run_folder);
 
-// Empty for a run that starts at step 0. Changes nothing.
+// Returns output_dir's newest checkpoint, unless resume_from_checkpoint names one that the run there hasn't gone on
+// from. `fresh` disregards output_dir's checkpoints. The result is empty for a run that starts at step 0. It changes
+// nothing.
 std::optional<Start> find_start(const Config& config, bool fresh);
 
 // Returns the global batch of the run being resumed, if the config sets none. Otherwise it returns 0.

@@ -18,7 +18,8 @@ Json parse_json(std::string_view text, std::string_view origin);
 // Like parse_json, for records of data. An integer beyond 64 bits becomes a binary value that holds its digits.
 Json parse_record_json(std::string_view text, std::string_view origin);
 
-// Returns the value as JSON text. It also takes the binary value that parse_record_json makes of a long integer.
+// Returns the value as JSON text. The binary value that parse_record_json makes of a long integer becomes its digits,
+// but only if it is `value` itself, and not nested within it.
 std::string written(const Json& value);
 
 // A file that must hold one JSON object.

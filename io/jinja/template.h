@@ -11,7 +11,7 @@
 
 namespace ballast::jinja {
 
-struct Span {  // in bytes
+struct Span {  // in bytes from the start of a text, without `end`
   size_t begin;
   size_t end;
 };

@@ -55,7 +55,7 @@ struct Roster {
   bool was_cut_down = false;    // somebody has cancelled one of the run's jobs
   bool has_spanned = false;     // ranks in several jobs have reached each other
   bool keeps_to_one_job = false;
-  double seconds_to_stop = 0;  // as the leader has measured it
+  double seconds_to_stop = 0;  // as measured by the job that leads a growing run (docs/growing.md)
 };
 
 // Written by whoever is in charge: `submit`, the supervisor, or the first rank of a plain `train`.

@@ -179,6 +179,7 @@ struct FactoredSpec {
 // and operands may have different number types, except that the two inputs of `matmul` must have the same type. A
 // matrix has a row for each token, unless it holds weights. `dx` means the gradient of `x`. The gradients of weights
 // are fp32, are added to, and are skipped if empty.
+// Device::kernels gives those of a stream, and a call may return before its work is done.
 class Kernels {
  public:
   virtual ~Kernels() = default;

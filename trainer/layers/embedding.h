@@ -16,6 +16,7 @@ struct EmbeddingSettings {
 class Embedding {
  public:
   Embedding() = default;
+  // `shape` is the vocabulary's size and the width. Only the main embedding, of Kind::table, gets noise.
   Embedding(Declarations declarations, EmbeddingSettings settings, std::vector<int64_t> shape,
             DeclaredTensor::Kind kind = DeclaredTensor::Kind::table);
 

@@ -33,7 +33,7 @@ struct Tokens {
   std::vector<int32_t> sample_edges;     // from 0 to the number of tokens
   std::optional<uint64_t> dropout_seed;  // none in evaluation
   std::optional<CacheUse> cache;         // none but in generation
-  std::vector<Matrix> carried;
+  std::vector<Matrix> carried;           // what passes from block to block beside the hidden states, by CarriedHandle
   // The edges of the batch's rows, counted from the first token here, so those of a shared row may lie outside. Any
   // tokens after the last row only fill a micro-batch that has fewer tokens than ranks to share it.
   std::vector<int32_t> row_edges;
@@ -173,8 +173,8 @@ class Pass {
 
   // Whether the block shares its saved buffers with others, so that its backward pass must fill them again.
   bool is_recomputed() const { return is_recomputed_; }
-  // Whether that is still to be done for the layer that gets this pass. It does so itself, as only it knows how little
-  // of its forward pass that takes.
+  // Whether the layer that gets this pass must first fill its saved buffers again. It does so itself, as only it knows
+  // how little of its forward pass that takes.
   bool is_stale() const { return is_stale_; }
   Pass stale(bool is_stale) const {
     Pass other = *this;

@@ -15,6 +15,7 @@ namespace ballast {
 // rules for reading its inputs (io/rules.h).
 void refuse_lora_variants(const JsonSettings& saved, const Architecture& model);
 
+// A run under the first release's rules skips this second check.
 // Refuses every other field that is neither honoured nor known to be harmless. PEFT adds a field for each new variant,
 // so an unknown field that is switched on is refused too. `modules` are the modules for which the adapter's weights
 // have matrices.

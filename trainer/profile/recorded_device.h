@@ -5,7 +5,7 @@
 
 namespace ballast::profile {
 
-// A device that passes all its work on to another, through a recorder.
+// For --profile: a device that passes all its work on to another, and has a recorder time that work.
 class RecordedDevice : public Device {
  public:
   virtual Recorder& recorder() = 0;

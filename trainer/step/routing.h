@@ -17,7 +17,8 @@ class RoutingCounts {
  public:
   explicit RoutingCounts(RankState& rank) : rank_(rank) {}
 
-  // Call it before a step's forward passes. The auxiliary loss's gradients will be multiplied by `loss_scale`.
+  // Clears the counts, before a step's forward passes. The auxiliary loss's gradients will be multiplied by
+  // `loss_scale`.
   void start(const std::vector<Row>& rows, double loss_scale);
   // What a block's router is told for its first forward pass in the step (not a recomputation), and for its backward
   // pass.
@@ -35,7 +36,7 @@ class RoutingCounts {
   RankState& rank_;
   const Architecture& model_ = rank_.job.model;
   const ActivationBuffers& buffers_ = rank_.buffers.activations;
-  double per_token_ = 0;  // 1 / (the step's tokens * the square of the number of mixtures)
+  double per_token_ = 0;  // 1 / (the step's tokens * the square of the number of blocks with experts)
   float balance_ = 0;
 };
 
