@@ -64,8 +64,8 @@ class PromptEncoder {
       return of_instruction(record);
     } else {
       sample.ids = of_text(fields, account);
+      fields.report_others();
     }
-    if (turns.empty()) fields.report_others();
     sample.account = std::move(account);
     return sample;
   }
@@ -128,8 +128,8 @@ class PromptEncoder {
                                ? dataset_
                                : DatasetConfig{.type = key == "conversations" ? Type::sharegpt : Type::chat_template,
                                                .field_messages = key};
-    // The settings that name fields must fit the training data, and needn't fit a question.
     layout.drop_system_message = dataset_.drop_system_message;
+    // The settings that name fields must fit the training data, and needn't fit a question.
     Account unheeded;
     Conversation conversation = read_conversation(record, layout, Roles(layout, *chat_), unheeded);
     if (!conversation.messages.empty() && conversation.messages.back()["role"] == "assistant") {
@@ -170,7 +170,7 @@ class PromptEncoder {
     if (!record.contains(instruction)) record.erase("prompt");
     record[instruction] = text;
     const char* usual_output = dataset_.type == Type::dolly ? "response" : "output";
-    record[own.field_output.empty() ? usual_output : own.field_output] = "";
+    record[either(own.field_output, usual_output)] = "";
     return instructions_(std::move(record));
   }
 

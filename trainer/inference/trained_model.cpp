@@ -77,7 +77,7 @@ std::unique_ptr<TrainedModel> TrainedModel::open(const World& world, ModelChoice
   return model;
 }
 
-TrainedModel::TrainedModel(const ModelChoice& choice) {
+TrainedModel::TrainedModel(const ModelChoice& choice) : is_base_(choice.is_base) {
   scratch_.emplace(plain_temporary_folder() / "ballast-model");
   if (is_config(choice.path)) {
     open_config(choice);
@@ -89,14 +89,17 @@ TrainedModel::TrainedModel(const ModelChoice& choice) {
   if (choice.device) config_.hardware.device = choice.device;
   config_.reference_fallback = config_.reference_fallback || choice.reference_fallback;
   if (choice.is_base) config_.quantization = Quantization::none;
+}
+
+std::string TrainedModel::identity() const {
   Fingerprint identity;
-  identity.add(identity_).add(choice.is_base).add(static_cast<int64_t>(config_.quantization));
+  identity.add(origin_).add(is_base_).add(static_cast<int64_t>(config_.quantization));
   identity.add(config_.model_overrides).add(config_.precision ? static_cast<int64_t>(*config_.precision) : -1);
   for (const auto& [name, contents] : read_model_files(files_)) identity.add(contents);
   if (!sources_.adapter.empty()) identity.add_contents(sources_.adapter / "adapter_config.json");
   if (!sources_.model.empty()) identity.add(WeightFiles::of_model(sources_.model).fingerprint());
   if (!sources_.adapter.empty()) identity.add_contents(adapter_weights_file(sources_.adapter));
-  identity_ = identity.hex();
+  return identity.hex();
 }
 
 // The overrides come after the old machines' settings have gone, so that they can give this machine's.
@@ -132,7 +135,7 @@ void TrainedModel::open_checkpoint(const ModelChoice& choice) {
   files_ = trained_files_.emplace(*reader_, choice.base_model).folder();
   adopt(load_stored_config(choice.path / "config.yaml", run.rules), choice);
   data_fingerprint_ = run.data_fingerprint;
-  identity_ = fmt::format("{} {}", run.id, manifest.position.step);
+  origin_ = fmt::format("{} {}", run.id, manifest.position.step);
   if (!choice.is_base)
     for (const checkpoint::TensorInfo& tensor : run.tensors) trained_.insert(tensor.name);
   if (choice.is_base || !config_.lora) config_.lora = LoraConfig();
@@ -166,7 +169,7 @@ void TrainedModel::open_result(const ModelChoice& choice) {
   Json origin = is_present(origin_file) ? read_json_object(origin_file) : Json::object();
   adopt(settings_of_result(folder, origin), choice);
   data_fingerprint_ = text_in(origin, "data_fingerprint");
-  identity_ = origin.empty() ? text_of(folder) : origin.dump();
+  origin_ = origin.empty() ? text_of(folder) : origin.dump();
   config_.lora = LoraConfig();
   if (choice.is_base || is_adapter(folder)) {
     locate_base(choice, origin);

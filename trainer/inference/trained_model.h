@@ -36,7 +36,8 @@ class TrainedModel {
   // The settings of the data for use with `files`, whose tokenizer already has any added tokens.
   DataConfig data() const;
   const std::string& data_fingerprint() const { return data_fingerprint_; }  // of the run; empty if it is unknown
-  const std::string& identity() const { return identity_; }                  // differs between different weights
+  // Returns a hash that differs between different models. It reads all of an adapter's weights.
+  std::string identity() const;
 
   // A job that runs the model forward on `rows` rows of `sequence_len` tokens at a time, over all the ranks.
   Job job(int64_t sequence_len, int64_t rows, const Hardware& hardware, Inference inference);
@@ -55,7 +56,9 @@ class TrainedModel {
   Config config_;
   ModelSources sources_;  // the model's is empty if a checkpoint has all the weights
   fs::path files_;
-  std::string data_fingerprint_, identity_;
+  std::string data_fingerprint_;
+  std::string origin_;  // names the run and the step, or else the folder
+  bool is_base_;
   std::optional<TemporaryFolder> scratch_;
   std::optional<InitialWeights> weights_;  // of the sources
   // For a checkpoint.
