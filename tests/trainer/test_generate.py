@@ -109,7 +109,13 @@ def tuned(tmp_path_factory):
 
 def answers(path, prompts, *options, ranks=1, device=DEVICE):
     words = ["--prompts", prompts, "--max-tokens", 24, "--device", device, *options]
-    return [json.loads(line) for line in ballast("generate", path, *words, ranks=ranks).stdout.split("\n")[:-1]]
+    if ranks == 1:
+        text = ballast("generate", path, *words).stdout
+    else:  # long output that passes through mpirun now and then arrives with a broken line
+        output = prompts.with_name("answers.jsonl")
+        ballast("generate", path, *words, "-o", output, ranks=ranks)
+        text = output.read_text()
+    return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
 QUESTIONS = [{"prompt": PROMPT[: 1 + 7 * at] + str(at), "id": at} for at in range(11)]
